@@ -1,0 +1,87 @@
+"""The format's numbers, enumerations and limits. docs/format.md explains them."""
+
+from enum import IntEnum, IntFlag
+
+VERSION = "0.1.0"
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+MAGIC = b"APRN"
+FORMAT_VERSION = (1, 1)
+PLAIN_VERSION = (1, 0)
+HEADER_SIZE = 32
+ALIGNMENT = 64
+CRC_SIZE = 4
+MMAP_THRESHOLD = MIB
+CHUNK_TARGET = MIB
+
+MAX_UNCOMPRESSED_SIZE = GIB
+MAX_FRONT_SIZE = 256 * MIB
+MAX_METADATA_SIZE = 16 * MIB
+MAX_TABLE_SIZE = 64 * MIB
+MAX_DEPTH = 64
+MAX_ENTRIES = 1 << 19
+MAX_DIMENSIONS = 32
+MAX_ELEMENTS = (1 << 59) - 1
+MAX_NAME_BYTES = 4096
+MAX_CHUNKS = 1 << 22
+MAX_CHUNK_SIZE = 64 * MIB
+MAX_SHARDS = 4096
+MAX_EXPANSION = 64
+
+
+class Flags(IntFlag):
+    """The header's flags."""
+
+    ENCRYPTED = 0x01
+    SIGNED = 0x02
+    STREAMING = 0x04
+    LICENSED = 0x08
+    ALIGNED = 0x10
+    QUANTIZED = 0x20
+    HAS_MODEL_CARD = 0x40
+
+
+class Compression(IntEnum):
+    """The header's compression."""
+
+    NONE = 0
+    ZSTD = 1
+    ZSTD_MAX = 2
+    LZ4 = 3
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+class ModelType(IntEnum):
+    """The kind of model in a file. A number that is not listed here is kept as a plain int."""
+
+    LINEAR_REGRESSION = 0x01
+    LOGISTIC_REGRESSION = 0x02
+    DECISION_TREE = 0x03
+    RANDOM_FOREST = 0x04
+    GRADIENT_BOOSTING = 0x05
+    KMEANS = 0x06
+    PCA = 0x07
+    NAIVE_BAYES = 0x08
+    KNN = 0x09
+    SVM = 0x0A
+    NGRAM_LM = 0x10
+    TFIDF = 0x11
+    COUNT_VECTORIZER = 0x12
+    NEURAL_SEQUENTIAL = 0x20
+    NEURAL_CUSTOM = 0x21
+    CONTENT_RECOMMENDER = 0x30
+    MIXTURE_OF_EXPERTS = 0x40
+    CUSTOM = 0xFF
+
+
+def as_model_type(number: int) -> ModelType | int:
+    """The ModelType with this number, or the number itself if there is none."""
+    try:
+        return ModelType(number)
+    except ValueError:
+        return number

@@ -1,0 +1,82 @@
+"""The one table of dtypes. It needs no NumPy, so a conversion between files never imports it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class DType(NamedTuple):
+    """How a type lays out its elements. A plain type is one whose blocks hold a single element."""
+
+    name: str
+    block_bytes: int
+    block_length: int = 1
+    numpy: str | None = None
+    ggml_id: int | None = None
+    floating: bool = False
+    encodable: bool = False  # a block type that the kernels can write
+
+    @property
+    def quantized(self) -> bool:
+        return self.block_length > 1
+
+    def nbytes(self, shape: Sequence[int]) -> int:
+        """The size of a tensor whose rows hold whole blocks."""
+        return math.prod(shape) // self.block_length * self.block_bytes
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether rows of this shape hold whole blocks. Blocks never span rows."""
+        return (shape[-1] if shape else 1) % self.block_length == 0
+
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        DType("BOOL", 1, numpy="bool"),
+        DType("U8", 1, numpy="uint8"),
+        DType("U16", 2, numpy="uint16"),
+        DType("U32", 4, numpy="uint32"),
+        DType("U64", 8, numpy="uint64"),
+        DType("I8", 1, numpy="int8", ggml_id=24),
+        DType("I16", 2, numpy="int16", ggml_id=25),
+        DType("I32", 4, numpy="int32", ggml_id=26),
+        DType("I64", 8, numpy="int64", ggml_id=27),
+        DType("F8_E4M3", 1, numpy="float8_e4m3fn", floating=True),
+        DType("F8_E5M2", 1, numpy="float8_e5m2", floating=True),
+        DType("F16", 2, numpy="float16", ggml_id=1, floating=True),
+        DType("BF16", 2, numpy="bfloat16", ggml_id=30, floating=True),
+        DType("F32", 4, numpy="float32", ggml_id=0, floating=True),
+        DType("F64", 8, numpy="float64", ggml_id=28, floating=True),
+        DType("C64", 8, numpy="complex64"),
+        DType("C128", 16, numpy="complex128"),
+        DType("Q4_0", 18, 32, ggml_id=2, encodable=True),
+        DType("Q4_1", 20, 32, ggml_id=3, encodable=True),
+        DType("Q5_0", 22, 32, ggml_id=6, encodable=True),
+        DType("Q5_1", 24, 32, ggml_id=7, encodable=True),
+        DType("Q8_0", 34, 32, ggml_id=8, encodable=True),
+        DType("IQ4_NL", 18, 32, ggml_id=20),
+        DType("Q2_K", 84, 256, ggml_id=10),
+        DType("Q3_K", 110, 256, ggml_id=11),
+        DType("Q4_K", 144, 256, ggml_id=12, encodable=True),
+        DType("Q5_K", 176, 256, ggml_id=13, encodable=True),
+        DType("Q6_K", 210, 256, ggml_id=14, encodable=True),
+    )
+}
+
+BY_NUMPY_NAME = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype.numpy}
+
+# What the kernels read and write directly, and so what `dtype=` may name.
+KERNEL_FLOATS = ("F32", "F16", "BF16")
+
+
+def find_dtype(name: str) -> DType | None:
+    """The type called `name` here ("f16", in any letter case) or by NumPy ("float16")."""
+    return DTYPES.get(name.upper()) or BY_NUMPY_NAME.get(name.lower())
+
+
+def float_dtype(spec: object) -> DType:
+    """The type that a `dtype=` argument names: a string, a NumPy dtype or a NumPy scalar type."""
+    dtype = find_dtype(spec.__name__ if isinstance(spec, type) else str(spec))
+    if dtype is None or dtype.name not in KERNEL_FLOATS:
+        raise ValueError(f"dtype must be float32, float16 or bfloat16, not {spec!r}")
+    return dtype
