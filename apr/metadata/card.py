@@ -1,0 +1,77 @@
+"""Model cards."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from apr.constants import VERSION
+from apr.metadata.clock import iso_now
+from apr.metadata.record import Record
+from apr.metadata.values import parse_json
+
+
+@dataclass(kw_only=True)
+class TrainingDataInfo(Record):
+    """The data set that a model was trained on."""
+
+    name: str
+    samples: int | None = None
+    hash: str | None = None
+
+
+@dataclass(kw_only=True)
+class ModelCard(Record):
+    """A model's documentation. `name` defaults to `model_id`, and `license` is an SPDX identifier.
+
+    Any other field, such as Hugging Face's `language` and `tags`, goes in `extra`.
+    """
+
+    model_id: str
+    name: str = ""
+    version: str = "0.0.0"
+    author: str | None = None
+    created_at: str = field(default_factory=iso_now)
+    framework_version: str = f"apr {VERSION}"
+    rust_version: str | None = None
+    description: str | None = None
+    license: str | None = None
+    training_data: TrainingDataInfo | None = None
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    architecture: str | None = None
+    param_count: int | None = None
+    target_hardware: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.name = self.name or self.model_id
+
+    def to_json(self) -> str:
+        """The card as JSON. A non-finite number is written as Python writes it, so that it comes back."""
+        import json
+
+        return json.dumps(self.to_dict(), indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "ModelCard":
+        """The card in `text`, as `to_json` or aprender wrote it."""
+        return cls.from_dict(parse_json(text, "the model card"))
+
+    def to_huggingface(self) -> str:
+        """The card as a Hugging Face README: YAML front matter, with metrics as `model-index`, then text."""
+        from apr.metadata.readme import write_readme
+
+        return write_readme(self.to_dict())
+
+    @classmethod
+    def from_huggingface(cls, text: str, model_id: str = "unnamed") -> "ModelCard":
+        """The card in a Hugging Face README. `model_id` serves where the README gives none.
+
+        If the README has no `created_at`, it stays empty until the card is saved.
+        """
+        from apr.metadata.readme import read_readme
+
+        return cls.from_dict(read_readme(text, model_id, cls))
+
+
+def card_from_readme(text: str, name: str) -> ModelCard:
+    """The card of the Hugging Face folder called `name`, from its README."""
+    return ModelCard.from_huggingface(text, name)

@@ -1,0 +1,95 @@
+"""The YAML between the dashes at the top of a Markdown file."""
+
+import re
+from typing import Any
+
+import yaml
+
+from apr.constants import MAX_DEPTH, MAX_METADATA_SIZE
+from apr.errors import FormatError, check_limit
+from apr.metadata.values import check_stored
+
+_BLOCK = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
+_LONGEST_NUMBER = 32
+_NODE_COST = 8  # bytes that a value counts for beside its text, so that the limit bounds time too
+
+
+class _Loader(yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):  # type: ignore[misc]
+    """Reads YAML into metadata values: keys, dates and oversized numbers stay text."""
+
+    def construct_mapping(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            self.flatten_mapping(node)
+            for key, _ in node.value:
+                key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+    def construct_integer(self, node: yaml.Node) -> Any:
+        if len(node.value) <= _LONGEST_NUMBER:
+            number = self.construct_yaml_int(node)
+            if -(1 << 63) <= number < 1 << 64:
+                return number
+        return self.construct_scalar(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+
+
+def split_front_matter(text: str) -> tuple[dict[str, Any], str]:
+    """The front matter, empty if there is none, and the text after it."""
+    text = text.removeprefix("\ufeff")
+    block = _BLOCK.match(text)
+    if block is None:
+        return {}, text
+    try:
+        _check_extent(block[1])
+        front = yaml.load(block[1], _Loader)
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise FormatError(f"the front matter is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(front, dict | None):
+        raise FormatError(f"the front matter must be a map, found {type(front).__name__}")
+    return check_stored(front or {}, ""), text[block.end() :]
+
+
+def _check_extent(source: str) -> None:
+    """Bound the depth, and the size with every alias written out, before anything is built."""
+    size = 0
+    anchors: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(source, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise ValueError(f"the alias {event.anchor!r} names nothing complete")
+            size += anchors[event.anchor]
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = _NODE_COST + len(event.value)
+            size += anchors[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, size))
+            size += _NODE_COST
+            check_limit("the front matter's depth", len(opened), MAX_DEPTH)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            anchors[anchor] = size - start
+        check_limit("the front matter's size with its aliases written out", size, MAX_METADATA_SIZE)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Keeps every string on one line, so that none can end the front matter with dashes of its own."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if data.isprintable() else '"')
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def join_front_matter(front: dict[str, Any], body: str) -> str:
+    """A Markdown file with this front matter."""
+    source = yaml.dump(front, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_METADATA_SIZE)
+    return f"---\n{source}---\n\n{body}\n"

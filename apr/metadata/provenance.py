@@ -1,0 +1,102 @@
+"""Where a model came from and who may use it: training, distillation and licence."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from apr.constants import ModelType
+from apr.metadata.record import Count32, Record
+
+
+@dataclass(kw_only=True)
+class TrainingInfo(Record):
+    """How many samples the model was trained on, for how long, and from where."""
+
+    samples: int | None = None
+    duration_ms: int | None = None
+    source: str | None = None
+
+
+class DistillMethod(StrEnum):
+    """What the student learnt from: final outputs, inner layers too, or several teachers."""
+
+    STANDARD = "Standard"
+    PROGRESSIVE = "Progressive"
+    ENSEMBLE = "Ensemble"
+
+
+@dataclass(kw_only=True)
+class TeacherProvenance(Record):
+    """The model that a student was distilled from. `hash` is the SHA-256 of its file."""
+
+    hash: str
+    signature: str | None = None
+    model_type: ModelType
+    param_count: int
+    ensemble_teachers: "list[TeacherProvenance] | None" = None
+
+
+@dataclass(kw_only=True)
+class DistillationParams(Record):
+    """The settings of a distillation. `alpha` weighs soft against hard loss, `beta` the inner layers."""
+
+    temperature: float
+    alpha: float
+    beta: float | None = None
+    epochs: Count32
+    final_loss: float | None = None
+
+
+@dataclass(kw_only=True)
+class LayerMapping(Record):
+    """A student's layer, the teacher's layer that it imitates, and the weight of their loss."""
+
+    student_layer: int
+    teacher_layer: int
+    weight: float
+
+
+@dataclass(kw_only=True)
+class DistillationInfo(Record):
+    """How a model was distilled, and from what."""
+
+    method: DistillMethod
+    teacher: TeacherProvenance
+    params: DistillationParams
+    layer_mapping: list[LayerMapping] | None = None
+
+
+class LicenseTier(StrEnum):
+    """The kind of licensee."""
+
+    PERSONAL = "Personal"
+    TEAM = "Team"
+    ENTERPRISE = "Enterprise"
+    ACADEMIC = "Academic"
+
+
+@dataclass(kw_only=True)
+class LicenseInfo(Record):
+    """A commercial licence. It informs: apr enforces neither `expiry` (ISO 8601) nor `seats`."""
+
+    uuid: str
+    hash: str
+    expiry: str | None = None
+    seats: Count32 | None = None
+    licensee: str | None = None
+    tier: LicenseTier
+
+    @property
+    def expired(self) -> bool:
+        """Whether `expiry` has passed. A bare date lasts through that day, and a time with no zone is UTC.
+
+        An expiry that is not ISO 8601 is a ValueError.
+        """
+        from datetime import UTC, date, datetime, time
+
+        if self.expiry is None:
+            return False
+        try:
+            end = datetime.combine(date.fromisoformat(self.expiry), time.max)
+        except ValueError:
+            end = datetime.fromisoformat(self.expiry)
+        return end.replace(tzinfo=end.tzinfo or UTC) < datetime.now(UTC)

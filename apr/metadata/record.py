@@ -1,0 +1,126 @@
+"""The base of typed metadata: a dataclass whose annotations check it on its way to and from a map."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from enum import Enum
+from functools import cache
+from typing import Annotated, Any, Self, get_args, get_origin, get_type_hints
+
+from apr.errors import FormatError
+from apr.metadata.values import check_value
+
+# Every integer in typed metadata is unsigned. aprender keeps these in 32 bits, and the rest in 64.
+Count32 = Annotated[int, 32]
+
+_EXPECTED = {str: "a string", bool: "true or false", float: "a number", int: "a whole number", dict: "a map"}
+
+
+@dataclass(kw_only=True)
+class Record:
+    """A map with known keys as attributes. `extra` keeps the keys that this version does not know."""
+
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The map as a file holds it. A value that does not fit is an error that names its key."""
+        return _to_map(self, "")
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any]) -> Self:
+        """The record in a file's map. A missing or mistyped key is a FormatError that names it."""
+        try:
+            record: Self = convert(cls, mapping, "", stored=False)
+        except (TypeError, ValueError) as error:
+            raise FormatError(f"bad metadata: {error}") from None
+        return record
+
+
+@cache
+def known_keys(kind: type) -> dict[str, Any]:
+    """The annotation of each key that a record knows."""
+    hints = get_type_hints(kind, include_extras=True)
+    return {item.name: hints[item.name] for item in fields(kind) if item.name != "extra"}
+
+
+def variant_name(member: Enum) -> str:
+    """An enumeration's member as aprender spells it in a file."""
+    return "KMeans" if member.name == "KMEANS" else member.name.title().replace("_", "")
+
+
+def convert(hint: Any, value: Any, path: str, *, stored: bool) -> Any:
+    """Check `value` against an annotation, and give it as a file stores it or else as a record holds it."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if type(None) in arguments:
+        return None if value is None else convert(arguments[0], value, path, stored=stored)
+    if origin is Annotated:
+        return _scalar(int, value, path, bits=arguments[1])
+    if origin is list:
+        items = value if isinstance(value, list | tuple) else check_value(value, path)
+        if not isinstance(items, list | tuple):
+            raise _mistyped(path, "a list", value)
+        return [convert(arguments[0], item, f"{path}[{at}]", stored=stored) for at, item in enumerate(items)]
+    if origin is dict or hint in _EXPECTED:
+        return _scalar(origin or hint, value, path)
+    if issubclass(hint, Enum):
+        member = _member(hint, value, path)
+        return variant_name(member) if stored else member
+    record = value if isinstance(value, hint) else _from_map(hint, value, path)
+    return _to_map(record, path) if stored else record
+
+
+def _mistyped(path: str, expected: str, value: object) -> TypeError:
+    return TypeError(f"{path or 'the top level'} must be {expected}, found {value!r:.60}")
+
+
+def _scalar(kind: type, value: object, path: str, bits: int = 64) -> Any:
+    plain = check_value(value, path)
+    if kind is float and type(plain) is int:
+        return float(plain)
+    if type(plain) is not kind:
+        raise _mistyped(path, _EXPECTED[kind], plain)
+    if kind is int and plain not in range(1 << bits):
+        raise ValueError(f"{path} must be from 0 to {(1 << bits) - 1:,}, found {plain}")
+    return plain
+
+
+def _member(kind: type[Enum], value: object, path: str) -> Enum:
+    names = {variant_name(member): member for member in kind}
+    if isinstance(value, kind):
+        return value
+    if isinstance(value, str) and value in names:
+        return names[value]
+    raise ValueError(f"{path} must be one of {', '.join(names)}, found {value!r:.60}")
+
+
+def _join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+def _from_map(kind: type[Record], mapping: object, path: str) -> Record:
+    if not isinstance(mapping, Mapping):
+        raise _mistyped(path, f"a map with the keys of {kind.__name__}", mapping)
+    hints = known_keys(kind)
+    values = {
+        key: convert(hint, mapping[key], _join(path, key), stored=False)
+        for key, hint in hints.items()
+        if mapping.get(key) is not None
+    }
+    for item in fields(kind):
+        if item.name not in values and item.default is MISSING and item.default_factory is MISSING:
+            raise ValueError(f"{_join(path, item.name)} is missing")
+    unknown = {key: value for key, value in mapping.items() if key not in hints}
+    return kind(**values, extra=check_value(unknown, path))
+
+
+def _to_map(record: Record, path: str) -> dict[str, Any]:
+    hints = known_keys(type(record))
+    result = {}
+    for item in fields(record):
+        if item.name in hints:
+            value = convert(hints[item.name], getattr(record, item.name), _join(path, item.name), stored=True)
+            if value is not None and not (item.default_factory in (dict, list) and not value):
+                result[item.name] = value
+    unknown = _scalar(dict, record.extra, path)
+    if clashes := sorted(unknown.keys() & hints.keys()):
+        raise ValueError(f"{_join(path, clashes[0])} is a known key: set it as an attribute, not in extra")
+    return {**result, **unknown}

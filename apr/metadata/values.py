@@ -1,0 +1,178 @@
+"""Metadata values: what JSON can hold plus non-finite floats, checked, and as JSON or MessagePack."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from apr.constants import MAX_DEPTH, MAX_METADATA_SIZE
+from apr.errors import FormatError, LimitError, check_limit
+
+_INTEGERS = range(-(1 << 63), 1 << 64)
+
+
+class _UnfitError(Exception):
+    """A value that the format cannot hold. Its path is gathered on the way out, which costs nothing."""
+
+    def __init__(self, kind: type[Exception], reason: str) -> None:
+        self.kind = kind
+        self.reason = reason
+        self.steps: list[str] = []
+
+
+def check_value(value: object, key: str) -> Any:
+    """A copy of `value` in plain Python types, or an error that names the path from `key` to the fault."""
+    try:
+        return _plain(value, MAX_DEPTH)
+    except _UnfitError as unfit:
+        steps = unfit.steps[::-1][:3] if unfit.kind is LimitError else unfit.steps[::-1]
+        path = (key + "".join(steps)).removeprefix(".").encode(errors="backslashreplace").decode()
+        raise unfit.kind(f"{path or 'the metadata'} {unfit.reason}") from None
+
+
+def check_stored(value: object, key: str) -> Any:
+    """As check_value, for a value from a file, where a fault is the file's."""
+    try:
+        return check_value(value, key)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"bad metadata: {error}") from None
+
+
+def _plain(value: Any, room: int) -> Any:
+    kind = type(value)
+    if kind is str:
+        if not _is_unicode(value):
+            raise _UnfitError(ValueError, "holds a lone surrogate, which UTF-8 cannot encode")
+        return value
+    if value is None or kind is bool or kind is float:
+        return value
+    if kind is int:
+        if value not in _INTEGERS:
+            raise _UnfitError(ValueError, "is an integer that does not fit in 64 bits")
+        return value
+    if isinstance(value, list | tuple | Mapping):
+        if not room:
+            raise _UnfitError(LimitError, f"is nested more than {MAX_DEPTH} deep")
+        return _plain_map(value, room - 1) if isinstance(value, Mapping) else _plain_list(value, room - 1)
+    return _plain(_unwrapped(value), room)
+
+
+def _unwrapped(value: Any) -> Any:
+    """The built-in value behind a subclass or a NumPy object."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    # Times would come out as bare integers, and objects may hold themselves.
+    if hasattr(value, "__array_interface__") and getattr(value.dtype, "kind", "O") not in "mMOc":
+        unwrapped = value.tolist()
+        return float(value) if type(unwrapped) is type(value) else unwrapped
+    raise _UnfitError(
+        TypeError,
+        f"is of type {type(value).__name__}, which metadata cannot hold: "
+        "use None, a bool, number, string, list or dict, or attach it as a file",
+    )
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _plain_list(items: list[Any] | tuple[Any, ...], room: int) -> list[Any]:
+    # Vocabularies and filterbanks are long and of one type, so they are checked whole.
+    kinds = set(map(type, items))
+    if (
+        kinds == {float}
+        or (kinds == {str} and _is_unicode("".join(items)))
+        or (kinds == {int} and min(items) in _INTEGERS and max(items) in _INTEGERS)
+    ):
+        return list(items)
+    result = []
+    try:
+        for item in items:
+            result.append(_plain(item, room))
+    except _UnfitError as unfit:
+        unfit.steps.append(f"[{len(result)}]")
+        raise
+    return result
+
+
+def _plain_map(items: Mapping[Any, Any], room: int) -> dict[str, Any]:
+    result = {}
+    for key, item in items.items():
+        if not isinstance(key, str):
+            raise _UnfitError(TypeError, f"has the key {key!r:.40}, but keys must be strings")
+        try:
+            result[_plain(key, room)] = _plain(item, room)
+        except _UnfitError as unfit:
+            unfit.steps.append(f".{key:.80}")
+            raise
+    return result
+
+
+def parse_json(data: bytes | memoryview | str, what: str) -> Any:
+    """Parse JSON as Python writes it: NaN, Infinity, a byte-order mark and UTF-16 are accepted."""
+    import msgspec
+
+    try:
+        try:
+            return msgspec.json.decode(data)
+        except (msgspec.DecodeError, UnicodeError):
+            return _parse_loose_json(data)
+    except RecursionError:
+        raise LimitError(f"{what} is nested more than {MAX_DEPTH} deep") from None
+    except ValueError as error:
+        raise FormatError(f"{what} is not valid JSON: {error}") from None
+
+
+def _parse_loose_json(data: bytes | memoryview | str) -> Any:
+    import json
+
+    value = json.loads(data.removeprefix("\ufeff") if isinstance(data, str) else bytes(data))
+    if not _is_unicode(json.dumps(value, ensure_ascii=False)):
+        raise ValueError("a string holds a lone surrogate")
+    return value
+
+
+def strict_json(value: object) -> str:
+    """Indented ASCII JSON that any parser takes: non-finite floats become strings."""
+    import json
+
+    def finite(item: object) -> object:
+        if isinstance(item, float) and not math.isfinite(item):
+            return json.dumps(item)
+        if isinstance(item, Mapping):
+            return {key: finite(inner) for key, inner in item.items()}
+        return [finite(inner) for inner in item] if isinstance(item, list | tuple) else item
+
+    return json.dumps(finite(value), indent=2, allow_nan=False)
+
+
+def pack_map(mapping: Mapping[str, Any]) -> bytes:
+    """Metadata as MessagePack. Keys are sorted, so equal maps give equal bytes."""
+    import msgspec
+
+    data = msgspec.msgpack.encode(check_value(mapping, ""), order="sorted")
+    check_limit("the metadata's size in bytes", len(data), MAX_METADATA_SIZE)
+    return data
+
+
+def unpack_map(data: bytes | memoryview) -> dict[str, Any]:
+    """The metadata in a file's MessagePack."""
+    import msgspec
+
+    check_limit("the metadata's size in bytes", len(data), MAX_METADATA_SIZE)
+    try:
+        # Skipping over the bytes allocates nothing, and proves that every count has its items.
+        msgspec.msgpack.decode(data, type=msgspec.Raw)
+        value = msgspec.msgpack.decode(data)
+    except RecursionError:
+        raise LimitError(f"the metadata is nested more than {MAX_DEPTH} deep") from None
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
+        raise FormatError(f"the metadata is not valid MessagePack: {error}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"the metadata must be a map, found {type(value).__name__}")
+    checked: dict[str, Any] = check_stored(value, "")
+    return checked
