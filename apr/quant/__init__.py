@@ -1,0 +1,1 @@
+"""Quantized tensors, and conversions between floating and block types."""

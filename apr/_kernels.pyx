@@ -1,0 +1,216 @@
+# cython: language_level=3, auto_pickle=False
+"""The C kernels. Each function checks its sizes, releases the GIL and calls C."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memcpy
+
+import os
+
+from apr.errors import UnsupportedError
+
+
+cdef extern from "apr.h" nogil:
+    ctypedef enum apr_type:
+        APR_TYPE_COUNT
+
+    ctypedef struct apr_layout:
+        const char *name
+        size_t block_length, block_bytes
+        bint writable
+
+    ctypedef struct apr_importance:
+        const void *values
+        size_t columns, first
+
+    ctypedef struct apr_run:
+        apr_type source "from"
+        apr_type target "to"
+        const void *src
+        void *dst
+        size_t count
+        apr_importance importance
+
+    ctypedef struct apr_fault:
+        size_t index
+        double value
+
+    const apr_layout *apr_layout_of(apr_type type)
+    void apr_init()
+    const char *apr_backend_at(size_t index)
+    const char *apr_backend_name()
+    void apr_use_backend(size_t index)
+    bint apr_recode(const apr_run *run, size_t threads, apr_fault *fault)
+    bint apr_importance_is_valid(const apr_importance *importance)
+    uint32_t apr_crc32(uint32_t crc, const void *data, size_t size)
+    uint32_t apr_crc32_combine(uint32_t crc_a, uint32_t crc_b, uint64_t size_b)
+    void apr_split_planes(const void *src, void *dst, size_t words, size_t width, bint rotate)
+    void apr_join_planes(const void *src, void *dst, size_t words, size_t width, bint rotate)
+    void apr_transpose(const void *src, size_t src_stride, void *dst, size_t dst_stride, size_t rows,
+                       size_t columns, size_t item_size)
+
+
+@cython.final
+@cython.internal
+@cython.freelist(8)
+cdef class Bytes:
+    """The memory of a C-contiguous buffer, whatever its items are, held for as long as this object lives."""
+
+    cdef Py_buffer view
+    cdef char *start
+    cdef size_t size
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.view)
+
+
+cdef Bytes borrow(buffer, int flags=PyBUF_SIMPLE):
+    cdef Bytes held = Bytes.__new__(Bytes)
+    PyObject_GetBuffer(buffer, &held.view, flags)
+    held.start, held.size = <char *>held.view.buf, held.view.len
+    return held
+
+
+cdef Bytes borrow_output(buffer, size, Bytes source):
+    cdef Bytes held = borrow(buffer, PyBUF_WRITABLE)
+    if held.size != size:
+        raise ValueError(f"the output must hold {size} bytes, not {held.size}")
+    if held.size and held.start < source.start + source.size and source.start < held.start + held.size:
+        raise ValueError("the output overlaps the input")
+    return held
+
+
+cdef dict TYPES = {apr_layout_of(<apr_type>code).name.decode(): code for code in range(<int>APR_TYPE_COUNT)}
+
+
+cdef apr_type type_named(str name) except *:
+    if name not in TYPES:
+        raise ValueError(f"{name} is neither a floating nor a block type")
+    return <apr_type><int>TYPES[name]
+
+
+cdef size_t count_elements(Bytes data, apr_type type) except? 0:
+    cdef const apr_layout *layout = apr_layout_of(type)
+    if data.size % layout.block_bytes:
+        raise ValueError(f"{data.size} bytes are not whole blocks of {layout.name.decode()}")
+    return data.size // layout.block_bytes * layout.block_length
+
+
+def backend():
+    """The name of the kernels in use: "scalar", "avx2", "avx512" or "neon"."""
+    return apr_backend_name().decode()
+
+
+def backends():
+    """The names of the kernels that this CPU can run, slowest first. APR_BACKEND forces one."""
+    names = []
+    while apr_backend_at(len(names)):
+        names.append(apr_backend_at(len(names)).decode())
+    return tuple(names)
+
+
+def use_backend(str name):
+    """Switch the whole process to another backend."""
+    names = backends()
+    if name.lower() not in names:
+        raise UnsupportedError(
+            f"the backend {name!r} is not available on this CPU: "
+            f"set APR_BACKEND to one of {', '.join(names)}, or unset it"
+        )
+    apr_use_backend(names.index(name.lower()))
+
+
+def recode(src, str src_type, dst, str dst_type, importance, size_t first, size_t threads):
+    """Convert whole blocks. Returns None, or the index in `src` and the value of the first fault."""
+    cdef apr_run run
+    cdef apr_fault fault
+    cdef bint succeeded
+    cdef Bytes source = borrow(src), target, weights
+    run.source, run.target = type_named(src_type), type_named(dst_type)
+    cdef const apr_layout *layout = apr_layout_of(run.target)
+    if not layout.writable:
+        raise ValueError(f"{dst_type} can be read but not written")
+    run.count = count_elements(source, run.source)
+    if run.count % layout.block_length:
+        raise ValueError(f"{run.count} elements are not whole blocks of {dst_type}")
+    target = borrow_output(dst, run.count // layout.block_length * layout.block_bytes, source)
+    run.src, run.dst, run.importance.values = source.start, target.start, NULL
+    if importance is not None and run.count:
+        weights = borrow(importance)
+        if not weights.size or weights.size % (4 * layout.block_length) or first % layout.block_length:
+            raise ValueError(f"importance must be float32 weights for whole blocks of {dst_type}")
+        run.importance = apr_importance(weights.start, weights.size // 4, first % (weights.size // 4))
+        if not apr_importance_is_valid(&run.importance):
+            raise ValueError("importance must be finite and not negative")
+    with nogil:
+        succeeded = apr_recode(&run, threads, &fault)
+    return None if succeeded else (fault.index, fault.value)
+
+
+def crc32(data, uint32_t value=0):
+    """zlib's CRC32 of `data`, continued from `value`."""
+    cdef Bytes source = borrow(data)
+    if source.size < 16384:  # quicker than handing the GIL over
+        return apr_crc32(value, source.start, source.size)
+    with nogil:
+        value = apr_crc32(value, source.start, source.size)
+    return value
+
+
+def crc32_combine(uint32_t crc_a, uint32_t crc_b, uint64_t length_b):
+    """The CRC32 of two runs of bytes joined, from the CRC32 of each and the length of the second."""
+    return apr_crc32_combine(crc_a, crc_b, length_b)
+
+
+def copy(src, dst):
+    """Copy `src` into `dst`, which has the same size."""
+    cdef Bytes source = borrow(src), target = borrow_output(dst, source.size, source)
+    if source.size:
+        with nogil:
+            memcpy(target.start, source.start, source.size)
+
+
+cdef move_planes(src, dst, Py_ssize_t width, bint rotate, bint split):
+    cdef Bytes source = borrow(src), target = borrow_output(dst, source.size, source)
+    if not 2 <= width <= 1024 or source.size % width:
+        raise ValueError(f"the width must be 2 to 1024 and divide {source.size}, not {width}")
+    if rotate and width not in (2, 4):
+        raise ValueError(f"only words of 2 or 4 bytes can be rotated, not of {width}")
+    cdef size_t words = source.size // width
+    if words:
+        with nogil:
+            if split:
+                apr_split_planes(source.start, target.start, words, width, rotate)
+            else:
+                apr_join_planes(source.start, target.start, words, width, rotate)
+
+
+def split_planes(src, dst, width, rotate):
+    """Gather byte p of every `width`-byte word into plane p, after rotating the word left by a bit if asked."""
+    move_planes(src, dst, width, rotate, True)
+
+
+def join_planes(src, dst, width, rotate):
+    """Undo `split_planes`."""
+    move_planes(src, dst, width, rotate, False)
+
+
+def transpose(src, dst, rows, columns, item_size, first, count):
+    """Write `count` columns of a row-major matrix, from column `first`, as the rows of `dst`."""
+    cdef Bytes source = borrow(src)
+    if min(rows, first, count) < 0 or item_size < 1 or first + count > columns:
+        raise ValueError(f"columns {first} to {first + count} are not in a matrix of {rows} x {columns}")
+    if source.size != rows * columns * item_size:
+        raise ValueError(f"the matrix must hold {rows * columns * item_size} bytes, not {source.size}")
+    cdef Bytes target = borrow_output(dst, count * rows * item_size, source)
+    if not target.size:
+        return
+    cdef size_t height = rows, width = count, item = item_size, stride = columns * item_size, skip = first
+    with nogil:
+        apr_transpose(source.start + skip * item, stride, target.start, height * item, height, width, item)
+
+
+apr_init()
+if os.environ.get("APR_BACKEND"):
+    use_backend(os.environ["APR_BACKEND"])

@@ -1,0 +1,134 @@
+"""A tensor held as quantized blocks."""
+
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from apr.dtypes import DTYPES, KERNEL_FLOATS, DType
+from apr.quant.arrays import dtype_of, numpy_dtype
+from apr.quant.recode import recode
+from apr.quant.threads import thread_count
+
+
+def block_type(name: str, *, encodable: bool = False) -> DType:
+    """The block type called `name`, in any letter case."""
+    if not isinstance(name, str):
+        raise TypeError(f"a block type is named by a string such as 'q4_0', not {name!r}")
+    dtype = DTYPES.get(name.upper())
+    if dtype is None or not (dtype.encodable if encodable else dtype.quantized):
+        choices = [each.name for each in DTYPES.values() if (each.encodable if encodable else each.quantized)]
+        raise ValueError(f"the type must be one of {', '.join(choices)}, not {name!r}")
+    return dtype
+
+
+def data_shape(dtype: DType, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the bytes that hold a tensor of blocks."""
+    if not shape or shape[-1] % dtype.block_length:
+        raise ValueError(
+            f"{dtype.name} needs rows whose length is a multiple of {dtype.block_length}, "
+            f"but the shape is {shape}"
+        )
+    return (*shape[:-1], shape[-1] // dtype.block_length * dtype.block_bytes)
+
+
+class QuantizedTensor:
+    """The blocks of a quantized tensor, with their type and the tensor's shape.
+
+    `data` is a uint8 array or any buffer of the right size, and is copied only if it is not contiguous.
+    Indexing picks rows: `q[3]`, `q[10:20]`, `q[ids]`. `np.asarray(q)` gives the values as float32.
+    """
+
+    __slots__ = ("__weakref__", "_data", "_shape", "_type")
+
+    def __init__(
+        self, data: NDArray[np.uint8] | bytes | bytearray | memoryview, dtype: str, shape: Iterable[int]
+    ) -> None:
+        self._type = block_type(dtype)
+        self._shape = tuple(map(operator.index, shape))
+        if any(length < 0 for length in self._shape):
+            raise ValueError(f"a shape has no negative lengths, but this one is {self._shape}")
+        rows = data_shape(self._type, self._shape)
+        array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+        if array.dtype != np.uint8:
+            raise TypeError(f"data must be uint8, not {array.dtype}")
+        if array.size != math.prod(rows):
+            raise ValueError(
+                f"{self.dtype} of shape {self._shape} takes {math.prod(rows)} bytes, but data has {array.size}"
+            )
+        array = np.ascontiguousarray(array)
+        self._data = array if array.shape == rows else array.reshape(rows)
+
+    @classmethod
+    def _of(cls, data: NDArray[np.uint8], dtype: DType, shape: tuple[int, ...]) -> "QuantizedTensor":
+        """Wrap what is known to be right. The checks would be felt beside a kernel that takes microseconds."""
+        tensor = cls.__new__(cls)
+        tensor._data, tensor._type, tensor._shape = data, dtype, shape
+        return tensor
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        """The blocks, shaped (..., bytes per row)."""
+        return self._data
+
+    @property
+    def dtype(self) -> str:
+        """The block type's name, such as "Q4_0"."""
+        return self._type.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape in elements."""
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the blocks."""
+        return self._data.nbytes
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __getitem__(self, rows: SupportsIndex | slice | ArrayLike) -> "QuantizedTensor":
+        key: tuple[Any, ...] = rows if isinstance(rows, tuple) else (rows,)
+        try:
+            # The slice that is added keeps the last axis, which holds bytes, out of the key's reach.
+            data = self._data[(*key, slice(None))]
+        except IndexError as error:
+            if "too many indices" not in str(error):
+                raise
+            raise IndexError("only whole rows can be picked: dequantize first to reach elements") from None
+        return self._of(np.ascontiguousarray(data), self._type, (*data.shape[:-1], self._shape[-1]))
+
+    def __iter__(self) -> Iterator["QuantizedTensor"]:
+        if self.ndim == 1:
+            raise TypeError("a single quantized row cannot be iterated: dequantize it first")
+        return (self[row] for row in range(len(self)))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("quantized values cannot be seen as an array without a copy")
+        wanted = np.dtype(np.float32 if dtype is None else dtype)
+        target = dtype_of(wanted) if dtype_of(wanted).name in KERNEL_FLOATS else DTYPES["F32"]
+        values = np.empty(self._shape, numpy_dtype(target))
+        recode(self._data, self._type, values, target, shape=self._shape, threads=thread_count(None))
+        return values.astype(wanted, copy=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._data, self.dtype, self._shape)
+
+    def __repr__(self) -> str:
+        return f"QuantizedTensor(dtype={self.dtype!r}, shape={self._shape}, nbytes={self.nbytes})"

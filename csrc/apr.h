@@ -1,0 +1,69 @@
+/* What the kernels offer to Python. Buffers may have any alignment and must not overlap. */
+#ifndef APR_H
+#define APR_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum {
+    APR_F32, APR_F16, APR_BF16,         /* read and written directly by every kernel */
+    APR_F64, APR_F8_E4M3, APR_F8_E5M2,  /* read only, through float32 */
+    APR_Q4_0, APR_Q4_1, APR_Q5_0, APR_Q5_1, APR_Q8_0, APR_Q4_K, APR_Q5_K, APR_Q6_K,
+    APR_IQ4_NL, APR_Q2_K, APR_Q3_K,     /* read only */
+    APR_TYPE_COUNT
+} apr_type;
+
+typedef struct {
+    const char *name;
+    size_t block_length, block_bytes;
+    bool writable;
+} apr_layout;
+
+const apr_layout *apr_layout_of(apr_type type);
+
+/* Choose the best backend. Call it once, before anything below. */
+void apr_init(void);
+/* The backends that this CPU can run, slowest first; NULL past the last. */
+const char *apr_backend_at(size_t index);
+const char *apr_backend_name(void);
+void apr_use_backend(size_t index);
+
+/* One weight for each column of a matrix, and the column at which a run of elements starts. */
+typedef struct {
+    const void *values; /* float32; NULL for no weights */
+    size_t columns, first;
+} apr_importance;
+
+/* `count` elements, in whole blocks of both types, to be converted from one type to the other. */
+typedef struct {
+    apr_type from, to;
+    const void *src;
+    void *dst;
+    size_t count;
+    apr_importance importance;
+} apr_run;
+
+/* An element that the target type cannot hold. */
+typedef struct {
+    size_t index;
+    double value;
+} apr_fault;
+
+/* Quantize, dequantize, cast or requantize. On failure, `fault` is the first one in the run. */
+bool apr_recode(const apr_run *run, size_t threads, apr_fault *fault);
+/* Whether every weight is finite and not negative. */
+bool apr_importance_is_valid(const apr_importance *importance);
+
+uint32_t apr_crc32(uint32_t crc, const void *data, size_t size);
+uint32_t apr_crc32_combine(uint32_t crc_a, uint32_t crc_b, uint64_t size_b);
+
+/* Plane p is byte p of each of `words` words. `rotate` turns each word left by a bit; width 2 or 4 only. */
+void apr_split_planes(const void *src, void *dst, size_t words, size_t width, bool rotate);
+void apr_join_planes(const void *src, void *dst, size_t words, size_t width, bool rotate);
+
+/* dst[c][r] = src[r][c] for a rows x columns window. Strides are in bytes. */
+void apr_transpose(const void *src, size_t src_stride, void *dst, size_t dst_stride, size_t rows,
+                   size_t columns, size_t item_size);
+
+#endif
