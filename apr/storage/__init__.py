@@ -1,0 +1,1 @@
+"""Bytes in and out: maps, files, memory, file objects and URLs, and atomic replacement."""

@@ -1,0 +1,101 @@
+"""The bytes of one tensor or attached file, read by range. Lazy steps are Data over other Data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from apr.constants import CHUNK_TARGET
+from apr.errors import located
+from apr.storage.base import Bytes, MemoryStorage, Storage
+from apr.storage.scratch import Scratch
+
+
+class Data(ABC):
+    """Readable by many threads at once. Callers keep ranges within `size`, and to multiples of `unit`.
+
+    Data that reads a file pickles as a reference to it, which is how work travels to a cluster.
+    """
+
+    size: int
+    unit: int = 1  # the bytes of one element or block, where a range must not split them
+
+    @abstractmethod
+    def read_into(self, start: int, out: memoryview) -> None:
+        """Fill `out` with the checked bytes from `start` on."""
+
+    def view(self, start: int, stop: int) -> memoryview | None:
+        """The bytes in place, lasting but not yet checked, or None if they have to be made."""
+        return None
+
+    def check(self, start: int, stop: int) -> None:  # noqa: B027
+        """Check what `view` gives, where the format has checksums."""
+
+    def release(self, start: int, stop: int) -> None:  # noqa: B027
+        """Note that a range has been used, so its pages need not stay in memory."""
+
+    def expect(self, start: int, stop: int) -> None:  # noqa: B027
+        """Note that a range will be read soon."""
+
+    @property
+    def step(self) -> int:
+        """The size of the pieces that are best read at once."""
+        return CHUNK_TARGET - CHUNK_TARGET % self.unit
+
+    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
+        """Cut a range at multiples of `step`."""
+        stop, step = self.size if stop is None else stop, self.step
+        while start < stop:
+            end = min(stop, start - start % step + step)
+            yield start, end
+            start = end
+
+    @contextmanager
+    def borrow(self, start: int, stop: int) -> Iterator[memoryview]:
+        """The checked bytes, valid inside the block, and copied only if they must be."""
+        view = self.view(start, stop)
+        if view is None:
+            with Scratch(stop - start) as buffer:
+                self.read_into(start, buffer)
+                yield buffer
+        else:
+            self.check(start, stop)
+            yield view
+            self.release(start, stop)
+
+    def read(self) -> bytes:
+        """All the bytes. The caller has checked that `size` is reasonable."""
+        out = bytearray(self.size)
+        self.expect(0, self.size)
+        self.read_into(0, memoryview(out))
+        return bytes(out)
+
+
+class StoredData(Data):
+    """A range of a storage, as it is."""
+
+    def __init__(self, storage: Storage, offset: int, size: int) -> None:
+        storage.check_range(offset, size)
+        self._storage = storage
+        self._offset = offset
+        self.size = size
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        with located(self._storage.name):
+            self._storage.read_into(self._offset + start, out)
+
+    def view(self, start: int, stop: int) -> memoryview | None:
+        return self._storage.view(self._offset + start, stop - start)
+
+    def release(self, start: int, stop: int) -> None:
+        self._storage.release(self._offset + start, stop - start)
+
+    def expect(self, start: int, stop: int) -> None:
+        self._storage.expect(self._offset + start, stop - start)
+
+
+def whole(storage: Storage) -> Data:
+    return StoredData(storage, 0, storage.size)
+
+
+def in_memory(data: Bytes) -> Data:
+    return whole(MemoryStorage(data))

@@ -1,0 +1,118 @@
+"""The keywords of saving and opening, declared once."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from apr.constants import Compression
+from apr.metadata.core import Metadata
+from apr.model.job import Job, Progress
+from apr.security.keys import Identity, Keyring, Recipient, SigningKey, VerifyingKey
+from apr.storage.base import Bytes
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from numpy.typing import DTypeLike
+
+Path = str | os.PathLike[str]
+
+
+class SaveOptions(TypedDict, total=False):
+    """The keywords of `save`, `convert` and `Writer`. None means the default."""
+
+    model_type: int | None
+    metadata: Metadata | Mapping[str, Any] | None
+    quality_score: int | None
+    files: Mapping[str, Bytes | str | os.PathLike[str]] | None
+    quantize: str | None
+    tensor_types: Mapping[str, str] | None
+    exact: str | Iterable[str] | None
+    pure: bool
+    strict: bool
+    imatrix: Path | None
+    dtype: "DTypeLike | None"
+    compression: str | Compression | None
+    layout: str | None
+    sign: SigningKey | Path | None
+    password: str | None
+    recipients: Recipient | Path | Iterable[Recipient | Path] | None
+    decrypt: bool
+    shard_size: int | str | None
+    executor: "Executor | None"
+    threads: int | None
+    progress: Progress | None
+    sync: bool
+
+
+class OpenOptions(TypedDict, total=False):
+    """The keywords of `load`, `open`, `inspect` and `verify`. None means the default."""
+
+    trust: VerifyingKey | Path | Iterable[VerifyingKey | Path] | None
+    password: str | None
+    identity: Identity | Path | Iterable[Identity | Path] | None
+    mmap: bool
+    check: bool
+    max_size: int | None
+    threads: int | None
+    progress: Progress | None
+    storage_options: Mapping[str, Any] | None
+
+
+def check_keywords(options: Mapping[str, object], declared: type) -> None:
+    """Raise a TypeError for a keyword that the TypedDict `declared` lacks."""
+    known = list(declared.__annotations__)
+    for keyword in options:
+        if keyword not in known:
+            import difflib
+
+            close = difflib.get_close_matches(keyword, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
+            raise TypeError(f"unknown option {keyword!r}; {hint}")
+
+
+def given(options: Mapping[str, object]) -> set[str]:
+    """The keywords that ask for something."""
+    return {keyword for keyword, value in options.items() if value is not None and value is not False}
+
+
+def parse_compression(choice: str | Compression | None, default: Compression) -> Compression:
+    if choice is None:
+        return default
+    for compression in Compression:
+        if choice is compression or str(choice).lower() == str(compression):
+            return compression
+    raise ValueError(f"compression must be one of {', '.join(map(str, Compression))}, not {choice!r}")
+
+
+@dataclass(frozen=True)
+class Access:
+    """OpenOptions, checked and with the keys loaded: what the opener of a format gets."""
+
+    keys: Keyring = field(default_factory=Keyring)
+    mmap: bool = True
+    check: bool = True
+    max_size: int | None = None
+    job: Job = field(default_factory=Job)
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, options: OpenOptions, *, mmap: bool = True) -> "Access":
+        check_keywords(options, OpenOptions)
+        max_size = options.get("max_size")
+        if max_size is not None and (not hasattr(max_size, "__index__") or max_size < 0):
+            raise ValueError(f"max_size must be a number of bytes, not {max_size!r}")
+        return cls(
+            Keyring.of(options.get("trust"), options.get("password"), options.get("identity")),
+            mmap=is_on(options, "mmap", default=mmap),
+            check=is_on(options, "check", default=True),
+            max_size=max_size,
+            job=Job(options.get("threads"), options.get("progress")),
+            storage_options=options.get("storage_options") or {},
+        )
+
+
+def is_on(options: Mapping[str, object], keyword: str, *, default: bool) -> bool:
+    value = options.get(keyword)
+    return default if value is None else bool(value)

@@ -1,0 +1,138 @@
+"""What every format opens as, and every writer consumes."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from apr.constants import GIB, MAX_DIMENSIONS, MAX_ELEMENTS, MAX_EXPANSION, ModelType
+from apr.dtypes import DTYPES, DType
+from apr.errors import DecryptionError, FormatError, LimitError, UnsupportedError, check_limit
+from apr.metadata.core import Metadata
+from apr.model.data import Data
+from apr.model.info import Envelope, ModelInfo, TensorInfo
+from apr.model.job import Job, Task
+from apr.storage.base import Storage
+from apr.storage.scratch import Scratch
+
+
+class Tensor(NamedTuple):
+    """One tensor of a source. An alias repeats the fields of the earlier tensor that it names."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: Data
+    exact: bool = False
+    alias: str | None = None
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def decodable_type(self) -> DType:
+        if self.dtype not in DTYPES:
+            raise UnsupportedError(f"its type {self.dtype!r} can be listed and copied, but not decoded")
+        return DTYPES[self.dtype]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Metadata, attached files and ordered tensors. A lazy step is `dataclasses.replace` on one."""
+
+    name: str
+    format: str
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    files: Mapping[str, Data] = field(default_factory=dict)
+    value: Data | None = None  # the plain layout's decoded payload
+    metadata: Metadata = field(default_factory=Metadata)
+    model_type: int = ModelType.CUSTOM
+    quality_score: int | None = None
+    envelope: Envelope = field(default_factory=Envelope)
+    storages: Sequence[Storage] = ()  # every file of the model
+    audit: Callable[[Job], None] | None = None  # a full verification, if it is more than reading everything
+    max_size: int | None = None
+    notes: Sequence[str] = ()  # what opening or a step left out or changed, for a conversion's report
+
+    @property
+    def size(self) -> int:
+        return sum(storage.size for storage in self.storages)
+
+    def contents(self) -> Iterator[Data]:
+        """All the bytes, those of an alias only once."""
+        yield from (tensor.data for tensor in self.tensors.values() if tensor.alias is None)
+        yield from self.files.values()
+        if self.value is not None:
+            yield self.value
+
+    def allow_decoding(self, size: int) -> None:
+        """Raise unless one operation may decode `size` bytes: it has the key, and is within the limit."""
+        if self.envelope.locked:
+            raise DecryptionError(
+                f"{self.name}: it is encrypted ({self.envelope.encryption}); give its password or identity"
+            )
+        if self.max_size is not None:
+            limit = self.max_size
+        elif size > GIB and self.storages:
+            limit = max(GIB, MAX_EXPANSION * self.size)
+        else:
+            return
+        if size > limit:
+            raise LimitError(
+                f"{self.name}: its {self.size:,} bytes would decode to {size:,}, above the limit of "
+                f"{limit:,}. If you trust it, raise max_size"
+            )
+
+    def verify(self, job: Job) -> None:
+        """Check all that the format allows. Without the key, encrypted bytes are not decoded."""
+        total = sum(data.size for data in self.contents())
+        if not self.envelope.locked:
+            self.allow_decoding(total)
+        if self.audit:
+            self.audit(job)
+            return
+        for data in self.contents():
+            data.expect(0, data.size)
+        job.run((Task(data, *span) for data in self.contents() for span in data.pieces()), total, _read)
+
+    def info(self) -> ModelInfo:
+        return ModelInfo(
+            name=self.name,
+            format=self.format,
+            size=self.size,
+            model_type=self.model_type,
+            quality_score=self.quality_score,
+            metadata=self.metadata,
+            tensors=tuple(
+                TensorInfo(name, tensor.dtype, tensor.shape, tensor.data.size, tensor.exact, tensor.alias)
+                for name, tensor in self.tensors.items()
+            ),
+            files={path: data.size for path, data in self.files.items()},
+            **vars(self.envelope),
+        )
+
+    def close(self) -> None:
+        for storage in self.storages:
+            storage.close()
+
+
+def _read(task: Task) -> None:
+    with Scratch(task.stop - task.start) as buffer:
+        task.subject.read_into(task.start, buffer)
+
+
+def check_shape(dtype: str, shape: Sequence[int], size: int) -> None:
+    """Raise unless a tensor of this type and shape is valid and has `size` bytes."""
+    check_limit("the number of dimensions", len(shape), MAX_DIMENSIONS)
+    if shape and min(shape) < 0:
+        raise FormatError(f"its shape {list(shape)} has a negative dimension")
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise FormatError(f"its shape {list(shape)} is too large for any array")
+    known = DTYPES.get(dtype)
+    if known is None:
+        return
+    if not known.fits(shape):
+        raise FormatError(
+            f"its shape {list(shape)} does not hold whole {dtype} blocks of {known.block_length}"
+        )
+    if size != known.nbytes(shape):
+        raise FormatError(f"{dtype} {list(shape)} takes {known.nbytes(shape):,} bytes, but it has {size:,}")

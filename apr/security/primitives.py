@@ -1,0 +1,52 @@
+"""The libraries' key derivation, key exchange and AES-GCM, in the forms that the layouts use."""
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from apr.constants import KIB
+from apr.errors import LimitError
+from apr.security.keys import KEY_SIZE, Identity
+from apr.storage.base import Bytes
+
+SALT_SIZE = 16
+NONCE_SIZE = 12
+TAG_SIZE = 16
+
+
+def hkdf(secret: bytes, salt: bytes | None, info: bytes) -> bytes:
+    return HKDF(SHA256(), KEY_SIZE, salt, info).derive(secret)
+
+
+def argon2id(password: bytes, salt: bytes, memory_kib: int, passes: int) -> bytes:
+    import nacl.exceptions
+    import nacl.pwhash
+
+    try:
+        return nacl.pwhash.argon2id.kdf(KEY_SIZE, password, salt, passes, memory_kib * KIB)
+    except nacl.exceptions.RuntimeError:
+        raise LimitError(f"its password needs {memory_kib:,} KiB of memory, which is not to be had") from None
+
+
+def shared_secret(identity: Identity, public_key: bytes) -> bytes | None:
+    """The X25519 secret, or None where it would be all zeros, which anyone could derive."""
+    import nacl.bindings
+    import nacl.exceptions
+
+    try:
+        return nacl.bindings.crypto_scalarmult(identity._raw, public_key)
+    except nacl.exceptions.RuntimeError:
+        return None
+
+
+def seal(key: bytes, nonce: bytes, plaintext: Bytes) -> bytes:
+    return AESGCM(key).encrypt(nonce, plaintext, None)
+
+
+def unseal(key: bytes, nonce: bytes, sealed: Bytes) -> bytes | None:
+    """The plaintext, or None if the key is wrong or the bytes were changed."""
+    try:
+        return AESGCM(key).decrypt(nonce, sealed, None)
+    except InvalidTag:
+        return None

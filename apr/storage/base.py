@@ -1,0 +1,78 @@
+"""What every place that bytes are read from offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from apr import _kernels
+from apr.errors import FormatError, UnsupportedError
+
+Bytes = bytes | bytearray | memoryview
+
+
+class Storage(ABC):
+    """Bytes of a known length, read at any offset by any number of threads."""
+
+    name: str
+    size: int
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.check_range(offset, len(out))
+        if len(out):
+            self._fill(offset, out)
+
+    def read(self, offset: int, size: int) -> bytes:
+        """A private copy, for headers. The range is checked before anything is allocated."""
+        self.check_range(offset, size)
+        out = bytearray(size)
+        self.read_into(offset, memoryview(out))
+        return bytes(out)
+
+    def check_range(self, offset: int, size: int) -> None:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise FormatError(
+                f"the file is cut short: expected at least {offset + size:,} bytes, found {self.size:,}. "
+                "Copy or download it again"
+            )
+
+    @abstractmethod
+    def _fill(self, offset: int, out: memoryview) -> None: ...
+
+    def view(self, offset: int, size: int) -> memoryview | None:
+        """The bytes in place, read-only and valid even after `close`, or None if they must be copied."""
+        return None
+
+    def release(self, offset: int, size: int) -> None:  # noqa: B027
+        """Note that a view has been used, so its pages need not stay in memory."""
+
+    def expect(self, offset: int, size: int) -> None:  # noqa: B027
+        """Note that a range will be read soon, so that a remote storage can merge its requests."""
+
+    def sibling(self, name: str) -> "Storage":
+        """The file of this name in the same folder. It holds no descriptor, so there may be thousands."""
+        raise UnsupportedError(f"it needs the file {name!r} beside it, so open it by its path or URL")
+
+    def close(self) -> None:  # noqa: B027
+        """Give back what the storage holds."""
+
+
+class MemoryStorage(Storage):
+    """Bytes that are already in memory."""
+
+    def __init__(self, data: Bytes, name: str = "<bytes>") -> None:
+        view = memoryview(data)
+        if not view.c_contiguous or not view.nbytes:
+            view = memoryview(view.tobytes())
+        self._data = view.cast("B").toreadonly()
+        self.name = name
+        self.size = len(self._data)
+
+    def _fill(self, offset: int, out: memoryview) -> None:
+        _kernels.copy(self._data[offset : offset + len(out)], out)
+
+    def view(self, offset: int, size: int) -> memoryview:
+        self.check_range(offset, size)
+        return self._data[offset : offset + size]
+
+    def __reduce__(self) -> tuple[Callable[..., Storage], tuple[Any, ...]]:
+        return MemoryStorage, (bytes(self._data), self.name)

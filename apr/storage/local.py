@@ -1,0 +1,98 @@
+"""Files on this machine, mapped or read with pread."""
+
+import errno
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from apr.constants import GIB
+from apr.errors import FormatError
+from apr.storage.base import Storage
+from apr.storage.pages import FileMap
+
+
+class _Descriptor:
+    """Closes when its last user lets go, so a read in another thread never meets a reused number."""
+
+    def __init__(self, path: str) -> None:
+        # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+        self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self.number)
+
+
+class LocalFile(Storage):
+    """A regular file.
+
+    Unless it is `held`, it is opened anew for each read and refused if it has changed. A pickled one
+    is not held, which is how a worker on another machine reads the same file.
+    """
+
+    def __init__(self, path: str, *, mmap: bool, held: bool = True) -> None:
+        self.name = path
+        self._path = os.path.abspath(path)
+        self._mmap = mmap
+        self._map: FileMap | None = None
+        self._closed = False
+        descriptor = _Descriptor(path)
+        status = os.fstat(descriptor.number)
+        if stat.S_ISDIR(status.st_mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.ESPIPE, "not a regular file; save the model to one first", path)
+        self.size = status.st_size
+        self._modified = status.st_mtime_ns
+        self._held = descriptor if held else None
+
+    @contextmanager
+    def _descriptor(self) -> Iterator[int]:
+        if self._closed:
+            raise ValueError(f"{self.name} is closed")
+        descriptor = self._held
+        if descriptor is None:
+            descriptor = _Descriptor(self._path)
+            status = os.fstat(descriptor.number)
+            if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+                raise FormatError(f"{self.name} has changed since it was opened; open the model again")
+        yield descriptor.number
+
+    def _fill(self, offset: int, out: memoryview) -> None:
+        with self._descriptor() as number:
+            while len(out):
+                try:
+                    count = os.preadv(number, [out[:GIB]], offset)
+                except OSError as error:
+                    raise OSError(error.errno, error.strerror, self.name) from None
+                if not count:
+                    raise FormatError(f"the file shrank from {self.size:,} bytes while it was being read")
+                offset, out = offset + count, out[count:]
+
+    def view(self, offset: int, size: int) -> memoryview | None:
+        self.check_range(offset, size)
+        file_map = self._map
+        if file_map is None and self._mmap:
+            with self._descriptor() as number:
+                try:
+                    file_map = self._map = FileMap(number, self.size)
+                except OSError:
+                    self._mmap = False  # Some file systems cannot map, and reading gives the same bytes.
+        return file_map.view[offset : offset + size] if file_map else None
+
+    def release(self, offset: int, size: int) -> None:
+        if file_map := self._map:
+            file_map.release(offset, size)
+
+    def sibling(self, name: str) -> "LocalFile":
+        # The folder of the path as given: in a Hugging Face cache, each file is a link into another one.
+        sibling = LocalFile(os.path.join(os.path.dirname(self._path), name), mmap=self._mmap, held=False)
+        sibling.name = os.path.join(os.path.dirname(self.name), name)
+        return sibling
+
+    def close(self) -> None:
+        self._closed = True
+        self._held = self._map = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_held": None, "_map": None}

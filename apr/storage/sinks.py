@@ -1,0 +1,168 @@
+"""Where written bytes go: memory, or a temporary file that replaces its destination only when whole."""
+
+import ctypes
+import errno
+import os
+import stat
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Self
+
+from apr.constants import GIB, MIB
+from apr.storage.base import Bytes
+from apr.storage.staging import claim, naming, sync_folder
+
+_WRITEBACK_STEP = 16 * MIB
+_SYNC_FILE_RANGE_WRITE = 2
+
+# Both are Linux's own. posix_fallocate will not do: where the file system lacks it, libc writes every block.
+_libc = ctypes.CDLL(None, use_errno=True)
+_fallocate = getattr(_libc, "fallocate", None)
+_sync_file_range = getattr(_libc, "sync_file_range", None)
+
+
+class Sink(ABC):
+    """Takes bytes at any offset from any thread; gaps are zeros. `with` commits it, or aborts on an error."""
+
+    @abstractmethod
+    def write_at(self, offset: int, data: Bytes) -> None: ...
+
+    def reserve(self, size: int) -> None:  # noqa: B027
+        """Note that the file will have at least `size` bytes."""
+
+    def commit(self) -> None:  # noqa: B027
+        """Make what was written the destination's content."""
+
+    def abort(self) -> None:  # noqa: B027
+        """Drop what was written."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self.commit()
+        else:
+            self.abort()
+
+
+class MemorySink(Sink):
+    """Collects a file in memory."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+        self._lock = threading.Lock()
+
+    def write_at(self, offset: int, data: Bytes) -> None:
+        with self._lock:
+            self.data += bytes(max(0, offset - len(self.data)))
+            self.data[offset : offset + len(data)] = data
+
+
+class FileSink(Sink):
+    """Writes a new file, through a descriptor that it then owns."""
+
+    def __init__(self, descriptor: int, name: str, *, sync: bool) -> None:
+        self._descriptor = descriptor
+        self._name = name
+        self._sync = sync
+        self._unsynced = 0
+
+    @classmethod
+    def create(cls, path: str, *, sync: bool) -> "FileSink":
+        return cls(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), path, sync=sync)
+
+    def reserve(self, size: int) -> None:
+        # A full disk then shows at once, and the writes skip the file system's allocator.
+        failed = (
+            _fallocate and size > MIB and _fallocate(self._descriptor, 0, *map(ctypes.c_int64, (0, size)))
+        )
+        if failed and (number := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(number, os.strerror(number), self._name)
+
+    def write_at(self, offset: int, data: Bytes) -> None:
+        view = memoryview(data)
+        self._unsynced += len(view)
+        with naming(self._name):
+            while len(view):
+                count = os.pwrite(self._descriptor, view[:GIB], offset)
+                offset, view = offset + count, view[count:]
+        if self._sync and _sync_file_range and self._unsynced >= _WRITEBACK_STEP:
+            # The disk works while we do, so the fsync at the end has little left to wait for.
+            self._unsynced = 0
+            _sync_file_range(self._descriptor, *map(ctypes.c_int64, (0, offset)), _SYNC_FILE_RANGE_WRITE)
+
+    def commit(self) -> None:
+        with naming(self._name), self._aborting_on_error():
+            if self._sync:
+                os.fsync(self._descriptor)
+            self._close()
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._close()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    @contextmanager
+    def _aborting_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.abort()
+            raise
+
+
+class AtomicFile(FileSink):
+    """Replaces `path` on commit. Until then, and after any failure, the old file is untouched."""
+
+    def __init__(self, path: str, *, sync: bool) -> None:
+        self._target = os.path.realpath(path)  # Write through a link, as open() does.
+        with naming(path):
+            mode = _mode_to_keep(self._target)
+            self._claim = claim(self._target, mode=0o666 if mode is None else mode | 0o600)
+        self._mode = mode
+        # A descriptor of its own, so that an error on closing shows while the claim still holds.
+        super().__init__(os.dup(self._claim.descriptor), path, sync=sync)
+
+    @property
+    def temporary_path(self) -> str:
+        return self._claim.path
+
+    def commit(self) -> None:
+        with naming(self._name), self._aborting_on_error():
+            if self._mode is not None:
+                with suppress(PermissionError):  # Some file systems have no modes to set.
+                    os.fchmod(self._descriptor, self._mode)
+            super().commit()
+            self._claim.move_to(self._target)
+            if self._sync:
+                sync_folder(os.path.dirname(self._target))
+
+    def abort(self) -> None:
+        super().abort()
+        self._claim.discard()
+
+
+def _mode_to_keep(path: str) -> int | None:
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return None
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.ESPIPE, "not a regular file, so it cannot be replaced")
+    return stat.S_IMODE(mode)
+
+
+Destination = str | Sink
+
+
+def open_sink(destination: Destination, *, sync: bool) -> Sink:
+    return AtomicFile(destination, sync=sync) if isinstance(destination, str) else destination

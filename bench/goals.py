@@ -1,0 +1,78 @@
+"""Every speed and size goal, and the floor that `make gate` holds it to.
+
+A ratio is the peer's cost over ours, so higher is better. `goal` is what the project aims at. `floor` is
+what the gate demands, which leaves room for a noisy machine; by default that is a share of the goal. Where
+the goal was not reached, the floor is a share of what was, and docs/performance.md gives the cause.
+"""
+
+from dataclasses import dataclass
+
+NOISE_ROOM = 0.75
+
+
+@dataclass(frozen=True)
+class Goal:
+    title: str
+    peer: str
+    goal: float
+    avx2_goal: float | None = None  # where the AVX2 backend has a goal of its own
+    floor: float | None = None
+    avx2_floor: float | None = None
+
+    def goal_for(self, backend: str) -> float:
+        return self.avx2_goal if backend != "avx512" and self.avx2_goal else self.goal
+
+    def floor_for(self, backend: str) -> float:
+        """The scalar backend is held to the AVX2 floors, which it must fail."""
+        floor = self.avx2_floor if backend != "avx512" and self.avx2_floor else self.floor
+        return floor or NOISE_ROOM * self.goal_for(backend)
+
+
+SIMPLE_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+K_TYPES = ("Q4_K", "Q5_K", "Q6_K")
+
+GOALS: dict[str, Goal] = {}
+
+# Kernels, on one thread
+for name in SIMPLE_TYPES:
+    best, avx2 = (12, 8) if name == "Q8_0" else (6, 4)
+    GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}, in cache", "ggml", best, avx2)
+    GOALS[f"quantize-large-{name}"] = Goal(f"Quantize {name}, 256 MiB", "merely reading it", 0.7)
+for name, best in zip(K_TYPES, (20, 15, 10), strict=True):
+    GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}", "ggml", best, best / 2)
+for name in (*SIMPLE_TYPES[:4], *K_TYPES):
+    GOALS[f"quantize-importance-{name}"] = Goal(f"Quantize {name} with importance", "ggml", 10, 5)
+for name in (*SIMPLE_TYPES, *K_TYPES):
+    GOALS[f"dequantize-{name}"] = Goal(
+        f"Dequantize {name}, in cache", "ggml", 1.2 if name in K_TYPES else 1.5
+    )
+    GOALS[f"dequantize-large-{name}"] = Goal(f"Dequantize {name}, 256 MiB", "ggml", 2)
+GOALS["crc32"] = Goal("CRC32, in cache", "isal", 0.95)
+GOALS["crc32-large"] = Goal("CRC32, 256 MiB", "isal", 0.95)
+
+# Inference
+for name, over_numpy in (("Q4_0", 3), ("Q4_K", 3), ("Q8_0", 2.3)):
+    GOALS[f"linear-{name}"] = Goal(f"linear, one row, {name}", "NumPy float32", over_numpy)
+    GOALS[f"linear-ggml-{name}"] = Goal(f"linear, one row, {name}", "ggml vec_dot", 0.8)
+    GOALS[f"linear-batch-{name}"] = Goal(f"linear, 256 rows, {name}", "NumPy float32", 0.8)
+GOALS["generate"] = Goal("Tokens a second, SmolLM2-360M Q4_0", "transformers float32", 1.5)
+
+# Loading
+GOALS["load"] = Goal("Checked load", "safetensors", 2.5)
+GOALS["load-mmap"] = Goal("Checked load_mmap", "safetensors", 8)
+GOALS["import"] = Goal("import apr", "import numpy", 1 / 1.5)
+GOALS["open-gguf"] = Goal("Open a GGUF file", "gguf-py", 30)
+GOALS["vector"] = Goal("Decode a Vector of 10 million floats", "a copy", 1)
+
+# Protection
+GOALS["verify-signed"] = Goal("Verify a signed file", "model-signing", 5)
+GOALS["load-encrypted"] = Goal("Load an encrypted file", "tensorizer", 2.5)
+GOALS["load-encrypted-plain"] = Goal("Load an encrypted file", "safetensors, unencrypted", 1)
+GOALS["compress"] = Goal("Compress bf16", "zipnn", 1.5)
+GOALS["decompress"] = Goal("Decompress bf16", "zipnn", 1.2)
+
+# Whole processes, on two threads
+GOALS["job-q4_0"] = Goal("SmolLM2-360M to pure Q4_0", "llama-quantize", 3)
+GOALS["job-gguf"] = Goal("GPT-2, F16 GGUF to Q4_K_M", "llama-quantize", 8)
+GOALS["job-folder-gpt2"] = Goal("GPT-2, folder to Q4_K_M GGUF", "converter and llama-quantize", 15)
+GOALS["job-folder-smollm"] = Goal("SmolLM2-360M, folder to Q4_K_M GGUF", "converter and llama-quantize", 8)

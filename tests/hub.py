@@ -1,0 +1,18 @@
+"""Real models for the tests marked `models` and for the benchmarks. They come from the Hugging Face Hub."""
+
+from functools import cache
+from pathlib import Path
+
+SMOLLM_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny"
+
+
+@cache
+def model_folder(name):
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "*.txt", "README.md", "model.safetensors"]
+    return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
