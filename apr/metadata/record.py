@@ -96,7 +96,7 @@ def _join(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 
 
-def _from_map(kind: type[Record], mapping: object, path: str) -> Record:
+def _from_map(kind: type, mapping: object, path: str) -> Any:
     if not isinstance(mapping, Mapping):
         raise _mistyped(path, f"a map with the keys of {kind.__name__}", mapping)
     hints = known_keys(kind)
@@ -113,7 +113,8 @@ def _from_map(kind: type[Record], mapping: object, path: str) -> Record:
 
 
 def _to_map(record: Record, path: str) -> dict[str, Any]:
-    hints = known_keys(type(record))
+    kind: type = type(record)
+    hints = known_keys(kind)
     result = {}
     for item in fields(record):
         if item.name in hints:

@@ -1,0 +1,110 @@
+"""Rust's types as annotations, and aprender's simplest models, for the plain layout.
+
+A dataclass describes a Rust struct as serde's derive does: its fields, in order. Give it
+`model_type: ClassVar[ModelType]`, and saving and loading use that type.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Annotated, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from apr.constants import ModelType
+from apr.container.bincode.leaves import Float, FloatArray, Integer
+
+__all__ = [
+    "LinearRegression",
+    "LogisticRegression",
+    "Matrix",
+    "Vector",
+    "f32",
+    "f64",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "i128",
+    "isize",
+    "u8",
+    "u16",
+    "u32",
+    "u64",
+    "u128",
+    "usize",
+]
+
+u8: TypeAlias = Annotated[int, Integer(8, signed=False)]
+u16: TypeAlias = Annotated[int, Integer(16, signed=False)]
+u32: TypeAlias = Annotated[int, Integer(32, signed=False)]
+u64: TypeAlias = Annotated[int, Integer(64, signed=False)]
+u128: TypeAlias = Annotated[int, Integer(128, signed=False)]
+usize: TypeAlias = u64
+i8: TypeAlias = Annotated[int, Integer(8, signed=True)]
+i16: TypeAlias = Annotated[int, Integer(16, signed=True)]
+i32: TypeAlias = Annotated[int, Integer(32, signed=True)]
+i64: TypeAlias = Annotated[int, Integer(64, signed=True)]
+i128: TypeAlias = Annotated[int, Integer(128, signed=True)]
+isize: TypeAlias = i64
+f32: TypeAlias = Annotated[float, Float(32)]
+f64: TypeAlias = Annotated[float, Float(64)]
+Vector: TypeAlias = Annotated[NDArray[np.float32], FloatArray(1)]
+Matrix: TypeAlias = Annotated[NDArray[np.float32], FloatArray(2)]
+
+
+@dataclass(eq=False)
+class _LinearModel:
+    coefficients: Vector | None = None
+    intercept: f32 = 0.0
+
+    def __eq__(self, other: object) -> bool:
+        """Models are equal if they would be saved alike, so floats compare as float32."""
+        if type(other) is not type(self):
+            return NotImplemented
+        pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
+        return all(np.array_equal(_as_saved(ours), _as_saved(theirs)) for ours, theirs in pairs)
+
+    def _scores(self, x: ArrayLike) -> NDArray[np.float32]:
+        if self.coefficients is None:
+            raise ValueError(f"this {type(self).__name__} was never fitted: it has no coefficients")
+        samples, weights = np.asarray(x, np.float32), np.asarray(self.coefficients, np.float32)
+        if samples.shape[-1:] != weights.shape:
+            raise ValueError(f"x must have {weights.size} features a row, found the shape {samples.shape}")
+        return samples @ weights + np.float32(self.intercept)
+
+
+def _as_saved(value: ArrayLike) -> ArrayLike:
+    return value if value is None or isinstance(value, int) else np.asarray(value, np.float32)
+
+
+@dataclass(eq=False)
+class LinearRegression(_LinearModel):
+    """aprender's LinearRegression. `coefficients` is None in a model that was never fitted."""
+
+    model_type: ClassVar[ModelType] = ModelType.LINEAR_REGRESSION
+
+    fit_intercept: bool = True
+
+    def predict(self, x: ArrayLike) -> NDArray[np.float32]:
+        """The prediction for each row of `x`."""
+        return self._scores(x)
+
+
+@dataclass(eq=False)
+class LogisticRegression(_LinearModel):
+    """aprender's binary LogisticRegression. `coefficients` is None in a model that was never fitted."""
+
+    model_type: ClassVar[ModelType] = ModelType.LOGISTIC_REGRESSION
+
+    learning_rate: f32 = 0.01
+    max_iter: usize = 1000
+    tol: f32 = 1e-4
+
+    def predict_proba(self, x: ArrayLike) -> NDArray[np.float32]:
+        """The probability of class 1 for each row of `x`."""
+        probabilities: NDArray[np.float32] = np.exp(-np.logaddexp(np.float32(0), -self._scores(x)))
+        return probabilities
+
+    def predict(self, x: ArrayLike) -> NDArray[np.int64]:
+        """The class, 0 or 1, for each row of `x`."""
+        return (self._scores(x) >= 0).astype(np.int64)

@@ -1,0 +1,46 @@
+"""bincode 1 with fixed-width integers. A dataclass's annotations stand in for the Rust type."""
+
+from typing import Any
+
+from apr.container.bincode.cursor import MAX_NESTING, Cursor, MismatchError, Output
+from apr.container.bincode.schema import codec_for
+from apr.errors import FormatError, LimitError
+
+
+def _name(kind: object) -> str:
+    return kind.__name__ if isinstance(kind, type) else "value"
+
+
+def encode(value: object, kind: object = None) -> bytes:
+    """The bytes of `value`, a `kind` (its own class by default). A field that does not fit is named."""
+    kind = type(value) if kind is None else kind
+    codec, output = codec_for(kind), Output()
+    try:
+        codec.write(value, output)
+    except MismatchError as mismatch:
+        raise mismatch.kind(f"{mismatch.path(_name(kind))}: {mismatch}") from None
+    except RecursionError:
+        raise LimitError(f"{_name(kind)} is nested too deeply: the limit is {MAX_NESTING}") from None
+    return b"".join(output.parts)
+
+
+def decode(data: bytes | memoryview, kind: object) -> Any:
+    """The `kind` that takes up all of `data`. Nothing in the result refers to `data`."""
+    codec, cursor, name = codec_for(kind), Cursor(data), _name(kind)
+    advice = "check the fields' types and order against the Rust type"
+    try:
+        value = codec.read(cursor)
+    except MismatchError as mismatch:
+        if mismatch.kind is LimitError:
+            raise LimitError(f"{mismatch.path(name)}: {mismatch}") from None
+        raise FormatError(
+            f"the payload does not match {mismatch.path(name)} at byte {cursor.at:,}: {mismatch}; {advice}"
+        ) from None
+    except RecursionError:
+        raise LimitError(f"the payload is nested too deeply: the limit is {MAX_NESTING}") from None
+    if cursor.left:
+        raise FormatError(
+            f"the payload does not match {name}: {cursor.left:,} of its {len(cursor.data):,} bytes are "
+            f"left over after {name}{codec.last_field}; {advice}"
+        )
+    return value

@@ -1,0 +1,86 @@
+"""What every bincode codec shares: its interface, its input and output, and its error."""
+
+import struct
+from abc import ABC, abstractmethod
+from typing import Any
+
+from apr.errors import LimitError
+
+MAX_NESTING = 200
+COUNT = struct.Struct("<Q")
+_STEPS_SHOWN = 12
+
+
+class MismatchError(Exception):
+    """A value or a payload that does not fit its type. The field's path is gathered on the way out."""
+
+    def __init__(self, reason: str, kind: type[Exception] = ValueError) -> None:
+        super().__init__(reason)
+        self.kind = kind
+        self.steps: list[str] = []
+
+    def path(self, root: str) -> str:
+        cut = ".." if len(self.steps) > _STEPS_SHOWN else ""
+        return root + cut + "".join(reversed(self.steps[:_STEPS_SHOWN]))
+
+
+def wrong_type(expected: str, value: object) -> MismatchError:
+    return MismatchError(f"expected {expected}, found {type(value).__name__}", TypeError)
+
+
+class _Nesting:
+    depth = 0
+
+    def descend(self) -> None:
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            raise MismatchError(f"dataclasses are nested more than {MAX_NESTING} deep", LimitError)
+
+
+class Cursor(_Nesting):
+    """A position in a payload."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self.data = memoryview(data)
+        self.at = 0
+
+    @property
+    def left(self) -> int:
+        return len(self.data) - self.at
+
+    def take(self, size: int) -> memoryview:
+        part = self.data[self.at : self.at + size]
+        if len(part) < size:
+            raise MismatchError(f"it needs {size:,} bytes, and {self.left:,} remain")
+        self.at += size
+        return part
+
+    def count(self, item_size: int) -> int:
+        """A sequence's length, which the bytes that remain must be able to hold."""
+        count: int = COUNT.unpack(self.take(COUNT.size))[0]
+        if count * item_size > self.left:
+            raise MismatchError(
+                f"a count of {count:,} needs at least {count * item_size:,} bytes, and {self.left:,} remain"
+            )
+        return count
+
+
+class Output(_Nesting):
+    """A payload in the making."""
+
+    def __init__(self) -> None:
+        self.parts: list[bytes | memoryview] = []
+        self.add = self.parts.append
+
+
+class Codec(ABC):
+    """Reads and writes one Rust type."""
+
+    least = COUNT.size  # the fewest bytes that a value takes
+    last_field = ""
+
+    @abstractmethod
+    def read(self, cursor: Cursor) -> Any: ...
+
+    @abstractmethod
+    def write(self, value: Any, output: Output) -> None: ...

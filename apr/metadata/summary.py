@@ -1,0 +1,116 @@
+"""Metadata as the rows that `apr inspect` prints."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from apr.metadata.card import ModelCard
+from apr.metadata.clock import as_iso
+from apr.metadata.core import Metadata
+from apr.metadata.provenance import DistillationInfo, LicenseInfo, TeacherProvenance
+from apr.metadata.record import variant_name
+
+_WIDTH = 100
+_MOST_ROWS = 40
+
+Rows = Iterator[tuple[str, object]]
+
+
+def describe(metadata: Metadata) -> list[tuple[str, str]]:
+    """A label and one line of text for everything that is set. Long values are abbreviated."""
+    return [(_cut(label), _brief(value)) for label, value in _rows(metadata) if value is not None]
+
+
+def _rows(metadata: Metadata) -> Rows:
+    yield "name", metadata.model_name
+    yield "description", metadata.description
+    yield "created", metadata.created_at and as_iso(metadata.created_at)
+    yield "written by", metadata.aprender_version
+    if metadata.training:
+        yield from _each("training.", metadata.training.to_dict())
+    yield from _each("hyperparameters.", metadata.hyperparameters)
+    yield from _each("metrics.", metadata.metrics)
+    yield "distilled from", metadata.distillation
+    if metadata.distillation_info:
+        yield from _distillation(metadata.distillation_info)
+    if metadata.license:
+        yield from _license(metadata.license)
+    if metadata.model_card:
+        yield from _card(metadata.model_card)
+    yield from _each("custom.", metadata.custom)
+    yield from _each("", metadata.extra)
+
+
+def _each(prefix: str, values: Mapping[str, Any]) -> Rows:
+    for at, (key, value) in enumerate(values.items()):
+        if at == _MOST_ROWS:
+            yield f"{prefix}...", f"{len(values) - at:,} more keys, which apr meta prints"
+            return
+        yield prefix + key, "null" if value is None else value
+
+
+def _distillation(info: DistillationInfo) -> Rows:
+    yield "distillation.method", str(info.method)
+    yield from _teacher("teacher", info.teacher)
+    yield from _each("distillation.", info.params.to_dict() | info.extra)
+    layers = {
+        str(layer.student_layer): f"from teacher layer {layer.teacher_layer}, weight {layer.weight:.7g}"
+        for layer in info.layer_mapping or ()
+    }
+    yield from _each("student layer ", layers)
+
+
+def _teacher(label: str, teacher: TeacherProvenance) -> Rows:
+    yield label, f"{variant_name(teacher.model_type)}, {teacher.param_count:,} parameters"
+    yield f"{label}.hash", teacher.hash
+    yield f"{label}.signature", teacher.signature
+    yield from _each(f"{label}.", teacher.extra)
+    for at, member in enumerate(teacher.ensemble_teachers or ()):
+        yield from _teacher(f"{label}[{at}]", member)
+
+
+def _license(license_info: LicenseInfo) -> Rows:
+    values = license_info.to_dict()
+    try:
+        if license_info.expired:
+            values["expiry"] += " (EXPIRED)"
+    except ValueError:
+        values["expiry"] += " (not an ISO 8601 date)"
+    yield from _each("license.", values)
+
+
+def _card(card: ModelCard) -> Rows:
+    values = {key: value for key, value in card.to_dict().items() if value != ""}
+    nested = {key: values.pop(key, {}) for key in ("training_data", "hyperparameters", "metrics")}
+    yield from _each("card.", values)
+    for key, inner in nested.items():
+        yield from _each(f"card.{key}.", inner)
+
+
+def _cut(text: str) -> str:
+    line = " ".join(text[: 4 * _WIDTH].split())
+    return line if len(line) <= _WIDTH and len(text) <= 4 * _WIDTH else f"{line[: _WIDTH - 3]}..."
+
+
+def _brief(value: object) -> str:
+    return _cut(value) if isinstance(value, str) else _literal(value, _WIDTH)
+
+
+def _literal(value: object, room: int) -> str:
+    """`value` as JSON would spell it, with about `room` characters of a list or a map."""
+    if isinstance(value, str):
+        return f'"{_cut(value)}"'
+    if isinstance(value, float):
+        return f"{value:.7g}"
+    if not isinstance(value, list | dict):
+        return "null" if value is None else str(value).lower()
+    parts: list[str] = []
+    for item in value:
+        if room <= 0:
+            parts.append(f"... {len(value):,} in all")
+            break
+        part = _literal(item, room - 2)
+        parts.append(
+            part if isinstance(value, list) else f"{part}: {_literal(value[item], room - len(part))}"
+        )
+        room -= len(parts[-1]) + 2
+    return ("[{}]" if isinstance(value, list) else "{{{}}}").format(", ".join(parts))
