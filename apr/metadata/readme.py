@@ -15,14 +15,15 @@ _CLASHES = "front_matter"
 _INDEX = "model-index"
 # The Hub takes licences in lower case only, so SPDX's own spelling travels beside it.
 _SPDX = "license_spdx"
+_UNSET = {"created_at": "", "version": "0.0.0"}
 _TITLE = re.compile(r"# ([^\r\n]+)")
 
 
 def write_readme(card: dict[str, Any]) -> str:
     """The README for a card's map."""
-    front = {key: value for key, value in card.items() if value != "" or key != "created_at"}
+    front = {key: value for key, value in card.items() if (key, value) not in _UNSET.items()}
     name, description = front.pop("name"), front.pop("description", "")
-    title = " ".join(name.split())
+    title = " ".join(name.split()) or "Model"
     if title != name:
         front["name"] = name
     metrics = front.pop("metrics", {})
@@ -38,7 +39,7 @@ def write_readme(card: dict[str, Any]) -> str:
 def read_readme(text: str, model_id: str, kind: type) -> dict[str, Any]:
     """The map of a card of class `kind` in a README."""
     front, body = split_front_matter(text)
-    card: dict[str, Any] = {"model_id": model_id, "created_at": ""}
+    card: dict[str, Any] = {"model_id": model_id, **_UNSET}
     body = body.strip()
     if title := _TITLE.match(body):
         card["name"], body = title[1].strip(), body[title.end() :].lstrip("\r\n")
