@@ -47,8 +47,8 @@ cdef extern from "apr.h" nogil:
     uint32_t apr_crc32_combine(uint32_t crc_a, uint32_t crc_b, uint64_t size_b)
     void apr_split_planes(const void *src, void *dst, size_t words, size_t width, bint rotate)
     void apr_join_planes(const void *src, void *dst, size_t words, size_t width, bint rotate)
-    void apr_transpose(const void *src, size_t src_stride, void *dst, size_t dst_stride, size_t rows,
-                       size_t columns, size_t item_size)
+    void apr_transpose(const void *src, size_t src_stride, void *dst, size_t rows, size_t columns,
+                       size_t item_size)
 
 
 @cython.final
@@ -208,7 +208,7 @@ def transpose(src, dst, rows, columns, item_size, first, count):
         return
     cdef size_t height = rows, width = count, item = item_size, stride = columns * item_size, skip = first
     with nogil:
-        apr_transpose(source.start + skip * item, stride, target.start, height * item, height, width, item)
+        apr_transpose(source.start + skip * item, stride, target.start, height, width, item)
 
 
 apr_init()

@@ -62,8 +62,7 @@ uint32_t apr_crc32_combine(uint32_t crc_a, uint32_t crc_b, uint64_t size_b);
 void apr_split_planes(const void *src, void *dst, size_t words, size_t width, bool rotate);
 void apr_join_planes(const void *src, void *dst, size_t words, size_t width, bool rotate);
 
-/* dst[c][r] = src[r][c] for a rows x columns window. Strides are in bytes. */
-void apr_transpose(const void *src, size_t src_stride, void *dst, size_t dst_stride, size_t rows,
-                   size_t columns, size_t item_size);
+/* dst[c][r] = src[r][c] for a window of a matrix whose rows start `src_stride` bytes apart. */
+void apr_transpose(const void *src, size_t src_stride, void *dst, size_t rows, size_t columns, size_t item_size);
 
 #endif

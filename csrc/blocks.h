@@ -6,14 +6,11 @@
 #include <string.h>
 
 #include "apr.h"
+#include "compiler.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "apr needs a little-endian CPU"
 #endif
-
-/* A kernel takes its types as arguments; inlining it makes one specialised loop for each. */
-#define INLINE static inline __attribute__((always_inline, unused))
-#define UNROLL _Pragma("GCC unroll 32")
 
 enum { BLOCK = 32, SUPER_BLOCK = 256 };
 

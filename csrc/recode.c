@@ -8,6 +8,7 @@
 enum {
     TASK = 1 << 16,  /* elements that a thread takes at a time */
     STAGE = 1 << 12, /* elements that pass through float32 at a time; they stay in the first-level cache */
+    STREAMING_BYTES = 32 << 20, /* an output of this size would not stay in the caches */
 };
 
 static float widen_f8_e4m3(uint8_t byte) {
@@ -101,7 +102,7 @@ static apr_fault locate_fault(const apr_backend *backend, const apr_run *run, si
 }
 
 typedef struct {
-    const apr_backend *backend;
+    apr_backend backend;
     const apr_run *run;
     atomic_size_t first_failure; /* where the earliest failed task starts */
 } recode_job;
@@ -111,15 +112,17 @@ static void recode_task(void *context, size_t index) {
     size_t start = index * TASK, failure = job->first_failure;
     if (start > failure) return;
     apr_run part = part_of(job->run, start, min_size(TASK, job->run->count - start));
-    if (convert(job->backend, &part)) return;
+    if (convert(&job->backend, &part)) return;
     while (start < failure && !atomic_compare_exchange_weak(&job->first_failure, &failure, start)) {}
 }
 
 bool apr_recode(const apr_run *run, size_t threads, apr_fault *fault) {
-    recode_job job = {apr_active_backend(), run, SIZE_MAX};
+    recode_job job = {*apr_active_backend(), run, SIZE_MAX};
+    if (kernel_for(&job.backend, run) == job.backend.decode && bytes_of(run->to, run->count) >= STREAMING_BYTES)
+        job.backend.decode = job.backend.decode_streaming;
     apr_parallel(recode_task, &job, (run->count + TASK - 1) / TASK, threads);
     if (job.first_failure == SIZE_MAX) return true;
-    *fault = locate_fault(job.backend, run, job.first_failure);
+    *fault = locate_fault(&job.backend, run, job.first_failure);
     return false;
 }
 

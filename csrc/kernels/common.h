@@ -1,0 +1,34 @@
+/* Helpers that are written once on top of the vector operations. */
+
+enum { ALL_LANES = (1 << LANES) - 1, CACHE_LINE = 64 };
+
+/* Elements `index` onwards of an array of F32, F16 or BF16. */
+INLINE vfloat read_elements(apr_type type, const void *array, size_t index) {
+    const uint8_t *at = (const uint8_t *)array + bytes_of(type, index);
+    return type == APR_F32 ? read_floats(at) : type == APR_F16 ? read_f16s(at) : read_bf16s(at);
+}
+
+INLINE vfloat clamp(vfloat v, float low, float high) { return lesser(greater(v, splat(low)), splat(high)); }
+
+/* NaN is not. */
+INLINE bool all_below(vfloat v, float limit) { return mask_bits(less(magnitude(v), splat(limit))) == ALL_LANES; }
+
+/* Zero where the value is too small to invert. */
+INLINE vfloat reciprocal(vfloat v) {
+    vfloat inverse = 1.0f / v;
+    return pick(less(magnitude(inverse), splat(INFINITY)), inverse, splat(0.0f));
+}
+
+INLINE void transpose_lanes(vfloat rows[LANES]) {
+    UNROLL for (int level = __builtin_ctz(LANES) - 1; level >= 0; level--) {
+        const int span = 1 << level;
+        UNROLL for (int i = 0; i < LANES; i++)
+            if (!(i & span)) exchange(&rows[i], &rows[i + span], span);
+    }
+}
+
+/* kernel(type, ...) with the type, which is F32, F16 or BF16, as a constant. */
+#define WITH_FLOAT_TYPE(type, kernel, ...)                   \
+    ((type) == APR_F32   ? kernel(APR_F32, __VA_ARGS__)      \
+     : (type) == APR_F16 ? kernel(APR_F16, __VA_ARGS__)      \
+                         : kernel(APR_BF16, __VA_ARGS__))

@@ -1,0 +1,1 @@
+static bool search(const apr_run *run) { (void)run; return false; }

@@ -1,0 +1,131 @@
+/* The five 32-element types, by plain rounding. The bytes equal reference.c's.
+ * A pass takes LANES blocks, so that their reductions and their one division share vectors. */
+
+/* Lane i of the result is the greatest, or the least, lane of v[i]. */
+INLINE vfloat reduce_each(vfloat v[LANES], bool greatest) {
+    UNROLL for (int level = __builtin_ctz(LANES) - 1; level >= 0; level--) {
+        const int span = 1 << level;
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            if (i >= span) continue;
+            exchange(&v[i], &v[i + span], span);
+            v[i] = greatest ? greater(v[i], v[i + span]) : lesser(v[i], v[i + span]);
+        }
+    }
+    return v[0];
+}
+
+/* Where +v and -v tie in a block, the one that comes first wins. `tied` marks such blocks. */
+INLINE vfloat settle_signs(apr_type from, const uint8_t *src, vfloat values, unsigned tied) {
+    if (__builtin_expect(!tied, 1)) return values;
+    float lanes[LANES];
+    write_floats(lanes, values);
+    for (; tied; tied &= tied - 1) {
+        size_t block = (size_t)__builtin_ctz(tied);
+        vfloat wanted = splat(fabsf(lanes[block]));
+        uint32_t matches = 0;
+        UNROLL for (size_t i = 0; i < BLOCK; i += LANES)
+            matches |= mask_bits(equal(magnitude(read_elements(from, src, block * BLOCK + i)), wanted)) << i;
+        lanes[block] = read_element(from, src, block * BLOCK + (size_t)__builtin_ctz(matches));
+    }
+    return read_floats(lanes);
+}
+
+/* The scales and minimums of LANES blocks. False if an element is not finite or a field overflows. */
+INLINE bool measure_blocks(apr_type from, apr_type to, const uint8_t *src, vfloat *scale, vfloat *minimum) {
+    /* Maxima may drop a NaN, but a sum of products keeps it. Values that fit a block cannot overflow it. */
+    vfloat highs[LANES], lows[LANES], products[2] = {splat(0.0f), splat(0.0f)};
+    UNROLL for (size_t block = 0; block < LANES; block++) {
+        UNROLL for (size_t i = 0; i < BLOCK; i += 2 * LANES) {
+            vfloat a = read_elements(from, src, block * BLOCK + i), b = read_elements(from, src, block * BLOCK + i + LANES);
+            products[block % 2] = fused(a, b, products[block % 2]);
+            highs[block] = i ? greater(highs[block], greater(a, b)) : greater(a, b);
+            lows[block] = i ? lesser(lows[block], lesser(a, b)) : lesser(a, b);
+        }
+        if (to == APR_Q8_0) highs[block] = greater(highs[block], -lows[block]);
+    }
+    if (!all_below(products[0] + products[1], INFINITY)) return false;
+
+    vfloat high = reduce_each(highs, true), zero = splat(0.0f);
+    *minimum = zero;
+    if (to == APR_Q8_0) {
+        *scale = magnitude(high) / 127.0f;
+    } else if (has_minimum(to)) {
+        vfloat low = reduce_each(lows, false);
+        *minimum = settle_signs(from, src, low, mask_bits(equal(low, zero)));
+        *scale = magnitude(high - low) / (float)top_code(to);
+    } else {
+        vfloat low = reduce_each(lows, false), peak = pick(less(-low, high), high, low);
+        peak = settle_signs(from, src, peak, mask_bits(equal(-low, high)) & mask_bits(less(zero, high)));
+        *scale = (peak + 0.0f) * (-2.0f / (float)(top_code(to) + 1)); /* the sum turns -0 into +0 */
+    }
+    return all_below(greater(magnitude(*scale), magnitude(*minimum)), F16_LIMIT);
+}
+
+INLINE vint round_to_code(apr_type to, vfloat x, vfloat inverse, vfloat minimum) {
+    if (has_minimum(to)) return truncated((x - minimum) * inverse + 0.5f);
+    if (to != APR_Q8_0) return truncated(x * inverse + ((float)(top_code(to) + 1) / 2 + 0.5f));
+    /* Adding the float just below a half rounds ties away from zero, and nothing else wrongly. */
+    vfloat scaled = x * inverse;
+    return truncated(scaled + (vfloat)(((vuint)scaled & 0x80000000) | bits_of(0x1.fffffep-2f)));
+}
+
+INLINE void write_codes(apr_type to, uint8_t *block, const vint codes[PER_BLOCK]) {
+    uint8_t *qs = block + qs_offset(to);
+    vbytes low, high;
+    narrow(codes, &low, &high);
+    if (to == APR_Q8_0) {
+        write_bytes(qs, low);
+        write_bytes(qs + 16, high);
+        return;
+    }
+    if (!has_minimum(to)) {
+        vbytes top = (vbytes){0} + (uint8_t)top_code(to);
+        low = lesser_bytes(low, top);
+        high = lesser_bytes(high, top);
+    }
+    if (has_fifth_bit(to)) {
+        write_u32(block + qh_offset(to), gather_bit(low, 4) | gather_bit(high, 4) << 16);
+        low &= 15;
+        high &= 15;
+    }
+    write_bytes(qs, low | (vbytes)((vwords)high << 4));
+}
+
+INLINE bool quantize_as(apr_type from, apr_type to, const apr_run *run) {
+    enum { PASS = LANES * BLOCK, READ_AHEAD = 4096 };
+    const size_t whole = run->count - run->count % PASS;
+    const uint8_t *src = run->src;
+    uint8_t *dst = run->dst;
+    for (size_t done = 0; done < whole; done += PASS) {
+        vfloat scale, minimum;
+        if (!measure_blocks(from, to, src, &scale, &minimum)) return false;
+        float inverses[LANES], minimums[LANES];
+        uint32_t fields[LANES];
+        write_floats(inverses, reciprocal(scale));
+        write_floats(minimums, minimum);
+        write_floats(fields, (vfloat)(has_minimum(to) ? f16_bits(scale) | f16_bits(minimum) << 16 : f16_bits(scale)));
+
+        PRAGMA(GCC unroll 2)
+        for (size_t block = 0; block < LANES; block++, src += bytes_of(from, BLOCK), dst += bytes_of(to, BLOCK)) {
+            UNROLL for (size_t line = 0; line < bytes_of(from, BLOCK); line += CACHE_LINE)
+                __builtin_prefetch((const void *)((uintptr_t)src + READ_AHEAD + line));
+            vint codes[PER_BLOCK];
+            UNROLL for (size_t i = 0; i < PER_BLOCK; i++)
+                codes[i] = round_to_code(to, read_elements(from, src, i * LANES), splat(inverses[block]), splat(minimums[block]));
+            memcpy(dst, &fields[block], qh_offset(to));
+            write_codes(to, dst, codes);
+        }
+    }
+    apr_run rest = part_of(run, whole, run->count - whole);
+    return apr_scalar_quantize(&rest);
+}
+
+static bool quantize(const apr_run *run) {
+    switch (run->to) {
+    case APR_Q4_0: return WITH_FLOAT_TYPE(run->from, quantize_as, APR_Q4_0, run);
+    case APR_Q4_1: return WITH_FLOAT_TYPE(run->from, quantize_as, APR_Q4_1, run);
+    case APR_Q5_0: return WITH_FLOAT_TYPE(run->from, quantize_as, APR_Q5_0, run);
+    case APR_Q5_1: return WITH_FLOAT_TYPE(run->from, quantize_as, APR_Q5_1, run);
+    default: return WITH_FLOAT_TYPE(run->from, quantize_as, APR_Q8_0, run);
+    }
+}
