@@ -1,0 +1,1 @@
+"""Between Hugging Face models and the GGUF files that llama.cpp runs."""

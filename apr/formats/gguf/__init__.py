@@ -1,0 +1,33 @@
+"""llama.cpp's GGUF files, versions 2 and 3, as a source."""
+
+from apr.formats.gguf.header import KEYS_FILE, pack_keys, read_contents
+from apr.formats.gguf.metadata import metadata_of
+from apr.formats.gguf.split import join_splits
+from apr.model.data import in_memory
+from apr.model.info import Envelope
+from apr.model.options import Access
+from apr.model.source import Source
+from apr.storage.base import Storage
+
+
+def open_gguf(storage: Storage, access: Access) -> Source:
+    """The model in a GGUF file, or in the split files that it is one of."""
+    storages: list[Storage] = []
+    try:
+        keys, tensors = join_splits(storage, read_contents(storage), storages)
+        metadata = metadata_of(keys)
+    except BaseException:
+        for other in storages:
+            if other is not storage:
+                other.close()
+        raise
+    return Source(
+        name=storage.name,
+        format="gguf",
+        tensors=tensors,
+        files={KEYS_FILE: in_memory(pack_keys(keys))},
+        metadata=metadata,
+        envelope=Envelope(shards=tuple(part.name for part in storages) if len(storages) > 1 else ()),
+        storages=storages,
+        max_size=access.max_size,
+    )

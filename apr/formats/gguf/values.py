@@ -1,0 +1,148 @@
+"""The typed values of GGUF's keys. A value stays in its stored bytes, so copying one changes nothing."""
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from apr.errors import FormatError
+
+
+class Kind(IntEnum):
+    U8 = 0
+    I8 = 1
+    U16 = 2
+    I16 = 3
+    U32 = 4
+    I32 = 5
+    F32 = 6
+    BOOL = 7
+    STRING = 8
+    ARRAY = 9
+    U64 = 10
+    I64 = 11
+    F64 = 12
+
+
+_CODES: dict[Kind, str] = dict(
+    zip((kind for kind in Kind if kind not in (Kind.STRING, Kind.ARRAY)), "BbHhIif?Qqd", strict=True)
+)
+SIZES = {kind: struct.calcsize(f"<{code}") for kind, code in _CODES.items()}
+
+LENGTH = struct.Struct("<Q")
+ARRAY_START = struct.Struct("<IQ")
+
+
+class Value(NamedTuple):
+    """One item, or an array of `length` items, of one kind."""
+
+    kind: Kind
+    length: int | None
+    stored: bytes
+
+    def decode(self) -> Any:
+        """A Python value or a list of them. A string that is not UTF-8 comes as bytes."""
+        count = 1 if self.length is None else self.length
+        if self.kind is Kind.STRING:
+            items = _unpack_strings(self.stored, count)
+        else:
+            items = list(struct.unpack(f"<{count}{_CODES[self.kind]}", self.stored))
+        if self.length is not None:
+            return items
+        return _shortest(items[0]) if self.kind is Kind.F32 else items[0]
+
+    def pack(self) -> bytes:
+        if self.length is None:
+            return struct.pack("<I", self.kind) + self.stored
+        return struct.pack("<I", Kind.ARRAY) + ARRAY_START.pack(self.kind, self.length) + self.stored
+
+
+Keys = dict[str, Value]
+
+
+def typed(kind: Kind, value: Any) -> Value:
+    """`value`, or the items of a list, in this kind. One that does not fit is a ValueError."""
+    items = value if isinstance(value, list) else [value]
+    try:
+        if kind is Kind.STRING:
+            stored = pack_strings(items)
+        else:
+            stored = struct.pack(f"<{len(items)}{_CODES[kind]}", *items)
+    except (struct.error, OverflowError, TypeError):
+        raise ValueError(f"{value!r:.60} does not fit GGUF's type {kind.name.lower()}") from None
+    return Value(kind, len(items) if isinstance(value, list) else None, stored)
+
+
+_KINDS_OF = {
+    bool: (Kind.BOOL,),
+    int: (Kind.U32, Kind.I32, Kind.I64, Kind.U64, Kind.U8, Kind.I8, Kind.U16, Kind.I16),
+    float: (Kind.F32, Kind.F64),
+    str: (Kind.STRING,),
+}
+
+
+def inferred(value: Any, like: Value | None = None) -> Value | None:
+    """`value` in the kind of `like` or else the usual one that holds it, or None if GGUF has none."""
+    items = value if isinstance(value, list) else [value]
+    classes = set(map(type, items)) or {str}
+    kinds: Sequence[Kind] = _KINDS_OF.get(classes.pop(), ()) if len(classes) == 1 else ()
+    if like and (like.kind in kinds or not items or (like.kind in _KINDS_OF[float] and Kind.I64 in kinds)):
+        kinds = (like.kind, *kinds)
+    for kind in kinds:
+        try:
+            result = typed(kind, value)
+        except ValueError:
+            continue
+        if kind is not Kind.F32 or (like and like.kind is kind) or _is_exact(result, value):
+            return result
+    return None
+
+
+def _is_exact(floats: Value, value: Any) -> bool:
+    as_array = floats._replace(length=len(floats.stored) // SIZES[Kind.F32])
+    return bool(floats.decode() == value and as_array.decode() in (value, [value]))
+
+
+def lookup(keys: Keys, name: str, expected: type, default: Any = ...) -> Any:
+    """A key's value, which must be of the `expected` class. Without a default, the key must be there."""
+    if name not in keys:
+        if default is ...:
+            raise FormatError(f"it lacks the key {name!r}")
+        return default
+    value = keys[name].decode()
+    if type(value) is not expected:
+        raise FormatError(f"the key {name!r} must hold a {expected.__name__}, found {value!r:.60}")
+    return value
+
+
+def pack_strings(strings: Sequence[str]) -> bytes:
+    """Each string's length and bytes. A vocabulary has many, so no Python code runs for each."""
+    encoded = list(map(str.encode, strings))
+    lengths = list(map(len, encoded))
+    prefixes = {length: LENGTH.pack(length) for length in set(lengths)}
+    pieces = encoded * 2
+    pieces[::2], pieces[1::2] = map(prefixes.__getitem__, lengths), encoded
+    return b"".join(pieces)
+
+
+def _unpack_strings(stored: bytes, count: int) -> list[Any]:
+    strings: list[str | bytes] = []
+    stop = 0
+    for _ in range(count):
+        start = stop + LENGTH.size
+        stop = start + LENGTH.unpack_from(stored, stop)[0]
+        try:
+            strings.append(stored[start:stop].decode())
+        except UnicodeDecodeError:
+            strings.append(stored[start:stop])
+    return strings
+
+
+def _shortest(number: float) -> float:
+    """The decimal that a float32 stands for: 1e-05, not 9.999999747378752e-06."""
+    stored = struct.pack("<f", number)
+    for digits in (6, 7, 8):
+        short = float(f"{number:.{digits}g}")
+        if abs(short) < 3.4e38 and struct.pack("<f", short) == stored:
+            return short
+    return number
