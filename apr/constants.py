@@ -85,3 +85,7 @@ def as_model_type(number: int) -> ModelType | int:
         return ModelType(number)
     except ValueError:
         return number
+
+
+def model_type_name(number: int) -> str:
+    return getattr(as_model_type(number), "name", f"0x{number:02X}")

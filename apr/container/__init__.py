@@ -1,0 +1,1 @@
+"""The APRN container: its header, and the streamed and plain layouts."""

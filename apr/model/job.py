@@ -13,7 +13,7 @@ Progress = Callable[[int, int], object]
 Result = TypeVar("Result")
 
 _BYTES_WORTH_A_THREAD = 512 * KIB
-_RESULTS_WAITING_PER_THREAD = 4
+_RESULTS_WAITING_PER_THREAD = 8
 
 
 class Task(NamedTuple):

@@ -24,6 +24,7 @@ class Tensor(NamedTuple):
     data: Data
     exact: bool = False
     alias: str | None = None
+    former_name: str | None = None  # before a step renamed it; the caller's globs match either name
 
     @property
     def elements(self) -> int:

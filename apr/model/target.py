@@ -25,6 +25,9 @@ class Target(ABC):
     name: ClassVar[str]
     holds: ClassVar[frozenset[str]] = frozenset()
     """Which of the options that depend on the format it can hold; see conversion.targets."""
+    keeps_aliases: ClassVar[bool] = False  # or else writes each as a copy
+
+    destination_name = ""  # set by the conversion, for formats whose files name one another
 
     def __init__(self, options: SaveOptions) -> None:
         self.options = options

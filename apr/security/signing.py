@@ -31,12 +31,14 @@ class Signature(NamedTuple):
         import nacl.exceptions
         import nacl.signing
 
+        try:
+            nacl.signing.VerifyKey(bytes(self.signer)).verify(message, self.block[:-KEY_SIZE])
+        except nacl.exceptions.BadSignatureError:
+            raise SignatureError(
+                "it was altered or cut short after it was signed: the signature does not match"
+            ) from None
         if trusted and self.signer not in trusted:
             raise SignatureError(
                 f"it is signed by another key: found {self.signer.fingerprint}, "
                 f"but trusted {', '.join(key.fingerprint for key in trusted)}"
             )
-        try:
-            nacl.signing.VerifyKey(bytes(self.signer)).verify(message, self.block[:-KEY_SIZE])
-        except nacl.exceptions.BadSignatureError:
-            raise SignatureError("it was altered after it was signed: the signature does not match") from None

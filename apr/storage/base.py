@@ -1,5 +1,6 @@
 """What every place that bytes are read from offers."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -54,6 +55,41 @@ class Storage(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Give back what the storage holds."""
+
+
+class StorageFile(io.RawIOBase):
+    """A storage as a file object, for libraries that want one."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = (0, self._position, self._storage.size)[whence] + offset
+        if position < 0:
+            raise OSError("cannot seek before the start")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        return self.read(self._storage.size)
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._storage.size - self._position)
+        return super().read(left if size < 0 else min(size, left)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer).cast("B")[: max(0, self._storage.size - self._position)]
+        if len(out):
+            self._storage.read_into(self._position, out)
+        self._position += len(out)
+        return len(out)
 
 
 class MemoryStorage(Storage):

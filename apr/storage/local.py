@@ -85,8 +85,12 @@ class LocalFile(Storage):
             file_map.release(offset, size)
 
     def sibling(self, name: str) -> "LocalFile":
-        # The folder of the path as given: in a Hugging Face cache, each file is a link into another one.
-        sibling = LocalFile(os.path.join(os.path.dirname(self._path), name), mmap=self._mmap, held=False)
+        # Beside a link first: in a Hugging Face cache, each file links into another folder.
+        path = os.path.join(os.path.dirname(self._path), name)
+        behind_link = os.path.join(os.path.dirname(os.path.realpath(self._path)), name)
+        if not os.path.exists(path) and os.path.exists(behind_link):
+            path = behind_link
+        sibling = LocalFile(path, mmap=self._mmap, held=False)
         sibling.name = os.path.join(os.path.dirname(self.name), name)
         return sibling
 

@@ -18,12 +18,12 @@ _LONGEST_STEM = 200  # of the 255 bytes that a name may have
 
 
 @contextmanager
-def naming(path: str) -> Iterator[None]:
-    """Make an OSError name the file that the user asked for."""
+def naming(path: str, *, only_within: str | None = None) -> Iterator[None]:
+    """Make an OSError name the file that the user asked for, perhaps only if it names a temporary one."""
     try:
         yield
     except OSError as error:
-        if error.errno is None:
+        if error.errno is None or not str(error.filename).startswith(only_within or ""):
             raise
         raise OSError(error.errno, error.strerror, path) from None
 

@@ -1,0 +1,5 @@
+"""`python -m apr`."""
+
+from apr.cli.main import main
+
+main()

@@ -1,0 +1,205 @@
+"""Saving, loading, opening, inspecting, verifying and converting."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import closing
+from typing import IO, Any, TypeVar, Unpack, overload
+
+from numpy.typing import DTypeLike
+
+from apr.constants import MMAP_THRESHOLD, model_type_name
+from apr.conversion.convert import convert_source
+from apr.conversion.report import Report
+from apr.conversion.targets import format_of
+from apr.dtypes import float_dtype
+from apr.errors import ModelTypeError
+from apr.formats.detect import Origin, open_source
+from apr.model.arrays import tensors_of
+from apr.model.info import ModelInfo
+from apr.model.loading import load_all
+from apr.model.options import Access, OpenOptions, Path, SaveOptions
+from apr.model.reader import Reader
+from apr.model.source import Source
+from apr.storage.base import Bytes, MemoryStorage
+from apr.storage.sinks import Destination, MemorySink
+
+Readable = Path | IO[bytes]
+Value = TypeVar("Value")
+
+
+def save(model: object, path: Path, **options: Unpack[SaveOptions]) -> Report:
+    """Write a mapping of names to arrays (the streamed layout), or a dataclass or bytes (the plain one).
+
+    The file is replaced only once the new one is whole. A path that ends in .gguf, .safetensors or "/"
+    gets that format.
+    """
+    destination = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
+    if destination is None:
+        raise TypeError(f"save takes the model, then a path, but the path is a {type(path).__name__}")
+    return _write(_source_of(model), destination, format_of(destination, lenient=True), options)
+
+
+def save_to_bytes(model: object, **options: Unpack[SaveOptions]) -> bytes:
+    """The bytes of the .apr file that `save` would write."""
+    sink = MemorySink()
+    _write(_source_of(model), sink, "apr", options)
+    return bytes(sink.data)
+
+
+def convert(
+    source: Readable | Mapping[str, Any], destination: Path, **options: Unpack[SaveOptions]
+) -> Report:
+    """Write a model in the format of `destination`'s extension: .apr, .gguf, .safetensors, or "/" for a folder.
+
+    `source` is what `open` takes, a mapping of arrays, or a Reader, which is how one that needs keys comes.
+    """
+    path = os.fsdecode(destination)
+    kind = format_of(path)
+    if isinstance(source, Mapping):
+        return _write(_source_of(source), path, kind, options)
+    with closing(open_source(source, Access())) as opened:
+        return _write(opened, path, kind, options)
+
+
+def _source_of(model: object) -> Source:
+    if isinstance(model, Reader):
+        return model._open_source()
+    if isinstance(model, Mapping):
+        return Source(name="<arrays>", format="memory", tensors=tensors_of(model))
+    if isinstance(model, Bytes) or (dataclasses.is_dataclass(model) and not isinstance(model, type)):
+        from apr.container.plain import source_of_value
+
+        return source_of_value(model)
+    raise TypeError(
+        f"a model is a mapping of names to arrays, a dataclass or bytes, not {type(model).__name__}"
+    )
+
+
+def _write(source: Source, destination: Destination, kind: str, options: SaveOptions) -> Report:
+    report = convert_source(source, destination, kind, options)
+    for warning in report.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return report
+
+
+@overload
+def load(
+    source: Readable, model_type: int | None = None, *, into: type[Value], **options: Unpack[OpenOptions]
+) -> Value: ...
+@overload
+def load(
+    source: Readable,
+    model_type: int | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    **options: Unpack[OpenOptions],
+) -> Any: ...
+def load(
+    source: Readable,
+    model_type: int | None = None,
+    *,
+    into: Any = None,
+    dtype: DTypeLike | None = None,
+    **options: Unpack[OpenOptions],
+) -> Any:
+    """Read and check a whole model: a dict of writable arrays and QuantizedTensors, in their saved order.
+
+    `dtype` dequantizes, and casts floating tensors that are not exact. A plain file gives its value as the
+    dataclass `into`, or else its payload's bytes. Any other type than `model_type` is a ModelTypeError.
+    """
+    access = Access.of(options, mmap=False)
+    return _load(source, model_type, into, dtype, access, map_above=None)
+
+
+def load_mmap(
+    source: Readable,
+    model_type: int | None = None,
+    *,
+    into: Any = None,
+    dtype: DTypeLike | None = None,
+    **options: Unpack[OpenOptions],
+) -> Any:
+    """As `load`, but the arrays are read-only, and views of the file where its layout allows."""
+    return _load(source, model_type, into, dtype, Access.of(options), map_above=0)
+
+
+def load_auto(
+    source: Readable,
+    model_type: int | None = None,
+    *,
+    into: Any = None,
+    dtype: DTypeLike | None = None,
+    **options: Unpack[OpenOptions],
+) -> Any:
+    """As `load_mmap`, but a model of up to MMAP_THRESHOLD bytes is read. The arrays are read-only either way."""
+    return _load(source, model_type, into, dtype, Access.of(options), map_above=MMAP_THRESHOLD)
+
+
+def load_from_bytes(
+    data: Bytes,
+    model_type: int | None = None,
+    *,
+    into: Any = None,
+    dtype: DTypeLike | None = None,
+    **options: Unpack[OpenOptions],
+) -> Any:
+    """As `load`, from a file's bytes. The arrays are copies."""
+    return _load(MemoryStorage(data), model_type, into, dtype, Access.of(options), map_above=None)
+
+
+def _load(
+    origin: Origin,
+    model_type: int | None,
+    into: Any,
+    dtype: DTypeLike | None,
+    access: Access,
+    map_above: int | None,
+) -> Any:
+    """`map_above` is the size above which to map, or None for writable copies."""
+    cast = None if dtype is None else float_dtype(dtype)
+    if model_type is not None and not isinstance(model_type, int):
+        raise TypeError(f"model_type must be a ModelType, not {model_type!r}")
+    with closing(open_source(origin, access)) as source:
+        if model_type is not None and source.model_type != model_type:
+            raise ModelTypeError(
+                f"{source.name}: expected a model of type {model_type_name(model_type)}, "
+                f"found {model_type_name(source.model_type)}"
+            )
+        if source.value is not None:
+            from apr.container.plain import load_value
+
+            return load_value(source, into)
+        if into is not None:
+            raise ModelTypeError(f"{source.name}: it holds tensors, not one value, so load it without into=")
+        mapped = map_above is not None and access.mmap and source.size > map_above
+        return load_all(source, cast, access.job, mapped=mapped, writable=map_above is None)
+
+
+def open(source: Readable, **options: Unpack[OpenOptions]) -> Reader:
+    """Open a file of any format, a folder, `hf://owner/name`, a URL or a file object. No tensor is read yet."""
+    access = Access.of(options)
+    return Reader(open_source(source, access), access)
+
+
+def inspect(source: Readable, **options: Unpack[OpenOptions]) -> ModelInfo:
+    """Describe a model without reading its tensors. An encrypted one needs no key."""
+    with closing(open_source(source, Access.of(options))) as opened:
+        return opened.info()
+
+
+def inspect_bytes(data: Bytes, **options: Unpack[OpenOptions]) -> ModelInfo:
+    """As `inspect`, from a file's bytes."""
+    return open_source(MemoryStorage(data), Access.of(options)).info()
+
+
+def verify(source: Readable, **options: Unpack[OpenOptions]) -> ModelInfo:
+    """Check every byte that the format lets one check, and raise an AprError at the first fault.
+
+    Only `trust` proves who signed a model. An encrypted one needs no key, but with one it is also decoded.
+    """
+    access = Access.of(options)
+    with closing(open_source(source, access)) as opened:
+        opened.verify(access.job)
+        return opened.info()

@@ -1,0 +1,190 @@
+"""apr convert"""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, cast
+
+import click
+
+from apr.cli.output import progress_bar, say, say_json, say_table, shape_text
+from apr.cli.reading import (
+    EXISTING_FILE,
+    Reading,
+    json_flag,
+    password_from_environment,
+    prompt_password,
+    read_password,
+    reading_flags,
+)
+from apr.conversion.convert import convert_source
+from apr.conversion.plan import Planner
+from apr.conversion.report import Report
+from apr.conversion.sizes import format_size
+from apr.conversion.summary import summary
+from apr.conversion.targets import LAYOUTS, format_of
+from apr.errors import needs_extra
+from apr.model.options import SaveOptions
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+_COMPRESSIONS = ("none", "zstd", "zstd-max", "lz4")
+_CONNECT_SECONDS = 10
+
+
+@click.command(short_help="Quantize, protect or convert a model.")
+@click.argument("source", metavar="SRC")
+@click.argument("destination", metavar="DST")
+@click.option(
+    "-q",
+    "--quantize",
+    metavar="TYPE",
+    help="q8_0, q6_k, q5_k_m, q5_k_s, q5_1, q5_0, q4_k_m, q4_k_s, q4_1 or q4_0, mixed as llama-quantize does.",
+)
+@click.option(
+    "--tensor-type",
+    metavar="GLOB=TYPE",
+    multiple=True,
+    help="A type, or 'keep', for some tensors. Repeatable.",
+)
+@click.option("--pure", is_flag=True, help="One type for every eligible tensor, with no mix.")
+@click.option("--strict", is_flag=True, help="Fail if a tensor must fall back to another type.")
+@click.option("--imatrix", metavar="FILE", type=EXISTING_FILE, help="llama.cpp's importance matrix (GGUF).")
+@click.option("--dtype", metavar="T", help="Cast or dequantize to f32, f16 or bf16.")
+@click.option(
+    "--compress",
+    "compression",
+    metavar="C",
+    type=click.Choice(_COMPRESSIONS, False),
+    help="none, zstd, zstd-max or lz4.",
+)
+@click.option(
+    "--layout",
+    metavar="L",
+    type=click.Choice(LAYOUTS, False),
+    help="Of an .apr file: streamed, plain, apr1 or v2.",
+)
+@click.option("--sign", metavar="KEY", type=EXISTING_FILE, help="Sign with this private key.")
+@click.option(
+    "--recipient",
+    metavar="PUB",
+    multiple=True,
+    type=EXISTING_FILE,
+    help="Encrypt for this public key. Repeatable.",
+)
+@click.option("--encrypt", is_flag=True, help="Encrypt with a password: APR_PASSWORD, or a prompt.")
+@click.option(
+    "--new-password-file", metavar="FILE", type=EXISTING_FILE, help="Encrypt with the password in this file."
+)
+@click.option("--decrypt", is_flag=True, help="Write an encrypted model without encryption.")
+@click.option("--shard-size", metavar="SIZE", help="Write shards of at most this size, such as 2GB.")
+@click.option("--cluster", metavar="ADDRESS", help="Have a Dask cluster write the shards.")
+@click.option("--threads", metavar="N", type=click.IntRange(1), help="By default, one for each usable CPU.")
+@click.option("--no-sync", is_flag=True, help="Do not wait until the file is on the disk.")
+@click.option("--dry-run", is_flag=True, help="Show each tensor's type and the size; write nothing.")
+@click.option("--force", is_flag=True, help="Replace DST if it exists.")
+@reading_flags
+@json_flag
+def convert(
+    source: str,
+    destination: str,
+    *,
+    reading: Reading,
+    tensor_type: tuple[str, ...],
+    recipient: tuple[str, ...],
+    encrypt: bool,
+    new_password_file: str | None,
+    cluster: str | None,
+    no_sync: bool,
+    dry_run: bool,
+    force: bool,
+    as_json: bool,
+    **same_name: Any,
+) -> None:
+    """Quantize, compress, sign, encrypt or convert a model.
+
+    SRC is an .apr, GGUF, safetensors, PyTorch or .npz file, a Hugging Face folder, hf://owner/name or a
+    URL. DST's extension picks the format: .apr, .gguf, .safetensors, or a trailing / for a folder.
+    """
+    kind = format_of(destination)
+    options = cast(SaveOptions, same_name)
+    options.update(tensor_types=_tensor_types(tensor_type), recipients=recipient or None, sync=not no_sync)
+    Planner(options)  # A mistyped option should not wait for a download.
+    if not (force or dry_run) and _is_taken(destination):
+        raise ValueError(f"{destination} exists; pass --force to replace it")
+
+    with closing(reading.open(source, needs_key=True)[0]) as opened:
+        if new_password_file or (encrypt and not recipient):
+            options["password"] = _new_password(new_password_file)
+        with _cluster(cluster) as options["executor"], progress_bar("Converting") as options["progress"]:
+            report = convert_source(opened, destination, kind, options, dry_run=dry_run)
+    if as_json:
+        say_json(_as_json(report))
+    else:
+        _show(report, dry_run)
+
+
+def _is_taken(destination: str) -> bool:
+    return bool(os.listdir(destination)) if os.path.isdir(destination) else os.path.lexists(destination)
+
+
+def _tensor_types(flags: tuple[str, ...]) -> dict[str, str] | None:
+    types: dict[str, str] = {}
+    for flag in flags:
+        glob, _, name = flag.rpartition("=")
+        if not glob:
+            raise ValueError(f"--tensor-type takes GLOB=TYPE, such as '*.lm_head.*=q8_0', not {flag!r}")
+        types.setdefault(glob, name)
+    return types or None
+
+
+def _new_password(path: str | None) -> str:
+    if path:
+        return read_password(path)
+    password = password_from_environment() or prompt_password("New password", twice=True)
+    if password is None:
+        raise ValueError("--encrypt needs a password: use --new-password-file, APR_PASSWORD or a terminal")
+    return password
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator["Executor | None"]:
+    if address is None:
+        yield None
+        return
+    with needs_extra("cluster", "--cluster"):
+        import distributed
+
+    with distributed.Client(address, timeout=_CONNECT_SECONDS) as client:
+        yield client.get_executor(pure=False)
+
+
+def _as_json(report: Report) -> dict[str, Any]:
+    return {field.name: getattr(report, field.name) for field in fields(report)} | {
+        "weights": report.weights,
+        "bits_per_weight": report.bits_per_weight,
+        "fallback_share": report.fallback_share,
+        "tensors": [tensor._asdict() for tensor in report.tensors],
+    }
+
+
+def _show(report: Report, dry_run: bool) -> None:
+    if dry_run:
+        rows = (
+            (
+                row.source_dtype,
+                row.dtype,
+                shape_text(row.shape),
+                "alias" if row.alias else format_size(row.nbytes),
+                row.name,
+            )
+            for row in report.tensors
+        )
+        say_table(("From", "To", "Shape", "Size", "Name"), rows, "<<>>")
+        say()
+    for line in summary(report):
+        say(line, hang=16 if line.startswith(" ") else 4)
+    if dry_run:
+        say("Nothing was written." + (f" The output would be {report.size:,} bytes." if report.size else ""))

@@ -1,0 +1,69 @@
+"""Printing. Text from a file stays text: nothing in it can move the cursor or pass for markup."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+_INDENT_OF_WRAPPED = 4
+
+
+def printable(text: str) -> str:
+    """The text with each control or invisible character spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say(line: str = "", *, hang: int = _INDENT_OF_WRAPPED) -> None:
+    """Print one line. On a terminal, a long one continues at column `hang`."""
+    line = printable(line)
+    width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
+    if len(line) > width > 2 * hang:
+        import textwrap
+
+        line = textwrap.fill(line, width, subsequent_indent=" " * hang, break_on_hyphens=False)
+    print(line)
+
+
+def say_json(value: object) -> None:
+    from apr.metadata.values import strict_json
+
+    print(strict_json(value))
+
+
+def say_fields(fields: Sequence[tuple[str, str]]) -> None:
+    """Labels and their values, in two columns."""
+    width = min(24, max((len(printable(label)) for label, _ in fields), default=0))
+    for label, value in fields:
+        say(f"{printable(label):<{width}}  {value}", hang=width + 2)
+
+
+def say_table(titles: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> None:
+    """Columns aligned by the "<" and ">" of `align`. The last, which may be long, is not padded."""
+    lines = [[printable(cell) for cell in row] for row in (titles, *rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(align))]
+    for *cells, last in lines:
+        start = "".join(
+            f"{cell:{side}{width}}  " for cell, side, width in zip(cells, align, widths, strict=True)
+        )
+        say((start + last).rstrip(), hang=len(start))
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A function for `progress=` that draws a bar on stderr, or None if that is no terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    with progress.Progress(label, *columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

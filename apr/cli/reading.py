@@ -1,0 +1,118 @@
+"""The flags of every command that reads a model, and opening one with them."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import click
+
+from apr.conversion.sizes import parse_size
+from apr.formats.detect import open_source
+from apr.model.options import Access
+from apr.model.source import Source
+from apr.security.keys import Keyring
+
+Command = Callable[..., Any]
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False)
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+_FLAGS = (
+    click.option(
+        "--trust",
+        metavar="PUB",
+        multiple=True,
+        type=EXISTING_FILE,
+        help="Accept only a model signed by this key. Repeatable.",
+    ),
+    click.option(
+        "--identity", metavar="KEY", multiple=True, type=EXISTING_FILE, help="Decrypt with this private key."
+    ),
+    click.option(
+        "--password-file",
+        metavar="FILE",
+        type=EXISTING_FILE,
+        help="Decrypt with the password on this file's first line (else APR_PASSWORD, or a prompt).",
+    ),
+    click.option("--max-size", metavar="SIZE", help="The most that the model may decode to, such as 40GB."),
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What those flags said."""
+
+    access: Access
+
+    def open(self, path: str, *, needs_key: bool, only_if_encrypted: bool = False) -> tuple[Source, Access]:
+        """The model, and the access that opened it. Only a command that `needs_key` prompts for a password.
+
+        A key for a model that is not encrypted is an error, unless `only_if_encrypted`.
+        """
+        access, keys = self.access, self.access.keys
+        if keys.decrypts and not only_if_encrypted:
+            return open_source(path, access), access
+        keyless = replace(access, keys=Keyring(keys.trust))
+        source = open_source(path, keyless)
+        if not source.envelope.locked:
+            return source, keyless
+        if not keys.decrypts:
+            password = _ask_password(source, needs_key)
+            if password is None:
+                return source, keyless
+            access = replace(access, keys=replace(Keyring.of(None, password, None), trust=keys.trust))
+        source.close()
+        return open_source(path, access), access
+
+
+def reading_flags(command: Command) -> Command:
+    """Give a command those flags, as one `reading` argument."""
+
+    @functools.wraps(command)
+    def with_reading(
+        trust: tuple[str, ...],
+        identity: tuple[str, ...],
+        password_file: str | None,
+        max_size: str | None,
+        **rest: Any,
+    ) -> Any:
+        keys = Keyring.of(trust or None, password_file and read_password(password_file), identity or None)
+        access = Access(keys, max_size=None if max_size is None else parse_size(max_size))
+        return command(reading=Reading(access), **rest)
+
+    for flag in reversed(_FLAGS):
+        flag(with_reading)
+    return with_reading
+
+
+def read_password(path: str) -> str:
+    with open(path, "rb") as file:
+        line = file.readline()
+    try:
+        password = line.decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: the password must be UTF-8 text") from None
+    if not password:
+        raise ValueError(f"{path}: its first line, which should be the password, is empty")
+    return password
+
+
+def password_from_environment() -> str | None:
+    # As UTF-8 in any locale, or one password would give different keys.
+    return os.environb.get(b"APR_PASSWORD", b"").decode(errors="surrogateescape") or None
+
+
+def prompt_password(text: str, *, twice: bool = False) -> str | None:
+    if not sys.stdin or not sys.stdin.isatty():
+        return None
+    password: str = click.prompt(text, hide_input=True, confirmation_prompt=twice, err=True)
+    return password
+
+
+def _ask_password(source: Source, needs_key: bool) -> str | None:
+    if "password" not in (source.envelope.encryption or ""):
+        return None
+    return password_from_environment() or (prompt_password("Password") if needs_key else None)

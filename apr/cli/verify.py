@@ -1,0 +1,46 @@
+"""apr verify"""
+
+from contextlib import closing
+
+import click
+
+from apr.cli.inspect import info_as_json, signature_text
+from apr.cli.output import progress_bar, say, say_fields, say_json
+from apr.cli.reading import Reading, json_flag, reading_flags
+from apr.conversion.sizes import format_size
+from apr.errors import AprError
+from apr.model.job import Job
+
+
+@click.command(short_help="Check every byte of a model, and who signed it.")
+@click.argument("path")
+@reading_flags
+@json_flag
+def verify(path: str, *, reading: Reading, as_json: bool) -> None:
+    """Check a model's structure, checksums and signature.
+
+    Only --trust proves who signed it. An encrypted model needs no key, but with one it is also decoded.
+    """
+    try:
+        with closing(reading.open(path, needs_key=False)[0]) as source, progress_bar("Verifying") as progress:
+            source.verify(Job(progress=progress))
+            info = source.info()
+    except AprError as error:
+        if as_json:
+            say_json({"ok": False, "name": path, "error": type(error).__name__, "message": str(error)})
+        raise
+    if as_json:
+        details = {
+            key: value for key, value in info_as_json(info).items() if key not in ("metadata", "tensors")
+        }
+        say_json({"ok": True, **details, "decoded": not info.locked})
+        return
+    say(f"{info.name}: OK")
+    unchecked = f"{info.format} has none, so only its structure was checked"
+    fields = [("Checksums", f"all match, over {format_size(info.size)}" if info.checksummed else unchecked)]
+    if info.header:
+        fields.append(("Signature", signature_text(info)))
+    if info.encryption:
+        outcome = "not decrypted, for want of a key" if info.locked else "everything decrypts"
+        fields.append(("Encryption", f"{info.encryption}; {outcome}"))
+    say_fields(fields)

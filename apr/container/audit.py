@@ -1,0 +1,68 @@
+"""Full verification of a streamed model: every byte of every file is accounted for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from apr import _kernels
+from apr.constants import CRC_SIZE
+from apr.container.chunks import ChunkedData, ChunkFile
+from apr.container.codecs import Codec
+from apr.container.front import Front, damaged
+from apr.container.records import record_format
+from apr.errors import FormatError, located
+from apr.model.job import Job, Task
+from apr.storage.base import Storage
+from apr.storage.scratch import Scratch
+
+
+def audit(files: Sequence[tuple[Front, ChunkFile]], job: Job) -> None:
+    for front, file in files:
+        if front.signature:
+            with located(file.storage.name):
+                front.signature.check(front.raw)
+    total = sum(placed.entry.size or 0 for front, _ in files for placed in front.entries)
+    job.run(_tasks(files), total, _check_chunks)
+    for front, file in files:
+        with located(file.storage.name):
+            _check_last_crc(front, file.storage)
+
+
+def _tasks(files: Sequence[tuple[Front, ChunkFile]]) -> Iterator[Task]:
+    for front, file in files:
+        file.storage.expect(len(front.raw), file.storage.size - len(front.raw))
+        strict = replace(file, check_crc=True, check_digest=file.digests)
+        end = len(front.raw)
+        for placed in front.entries:
+            data, padding = ChunkedData(strict, placed), placed.start - end
+            for start, stop in data.pieces():
+                yield Task((data, 0 if start else padding), start, stop)
+            end = placed.stop
+
+
+def _check_chunks(task: Task) -> None:
+    data: ChunkedData
+    data, padding = task.subject
+    file = data.file
+    if padding and any(file.storage.read(data.placed.start - padding, padding)):
+        raise FormatError(f"{file.storage.name}: the padding before {data.placed.entry.label} is not zeros")
+    for index in data.indexes(task.start, task.stop):
+        if file.key is not None if file.encrypted else data.record(index).codec != Codec.RAW:
+            with Scratch(data.decoded_size(index)) as out:
+                data.decode(index, out)
+        else:
+            with data.stored(index):
+                pass
+
+
+def _check_last_crc(front: Front, storage: Storage) -> None:
+    """Every part is known to match its own CRC32 by now, so theirs combine into the file's."""
+    crc, end = _kernels.crc32(front.raw), len(front.raw)
+    for placed in front.entries:
+        crc, end = _kernels.crc32(bytes(placed.start - end), crc), placed.stop
+        for stored_size, chunk_crc, _, _ in record_format(front.digests).iter_unpack(placed.records):
+            crc = _kernels.crc32_combine(crc, chunk_crc, stored_size)
+    if front.signature:
+        crc = _kernels.crc32(front.signature.block, crc)
+    stored = int.from_bytes(storage.read(storage.size - CRC_SIZE, CRC_SIZE), "little")
+    if stored != crc:
+        raise damaged("the last CRC32, which covers the whole file,", stored, crc)

@@ -1,0 +1,183 @@
+"""The reading pipeline: CRC32 and digest, then decrypt, then decompress, a chunk at a time."""
+
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from apr import _kernels
+from apr.constants import CHUNK_TARGET, Compression
+from apr.container.codecs import Codec, decompress
+from apr.container.front import Placed, damaged
+from apr.container.records import TAG_SIZE, Record, digest_of, record_format
+from apr.errors import AprError, ChecksumError, DecryptionError, SignatureError
+from apr.model.data import Data
+from apr.storage.base import Storage
+from apr.storage.scratch import Scratch
+
+if TYPE_CHECKING:
+    from apr.security.encryption import FileKey
+
+_PARTLY_READ_KEPT = 4
+
+
+class PartlyRead:
+    """The last few decoded chunks of a model of which only a part was wanted: the rest often is, next."""
+
+    def __init__(self) -> None:
+        self.chunks: list[tuple[Data, int, bytearray]] = []
+
+    def __reduce__(self) -> tuple[type["PartlyRead"], tuple[()]]:
+        return PartlyRead, ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkFile:
+    """What the entries of one streamed file share."""
+
+    storage: Storage
+    compression: Compression
+    digests: bool
+    encrypted: bool
+    key: "FileKey | None"
+    signed: bool  # itself, or through its head
+    check_crc: bool
+    check_digest: bool
+    partly_read: PartlyRead = field(default_factory=PartlyRead)
+
+
+class ChunkedData(Data):
+    """One entry's bytes. A range touches and checks only the chunks that hold it."""
+
+    def __init__(self, file: ChunkFile, placed: Placed) -> None:
+        self.file = file
+        self.placed = placed
+        self.size = placed.entry.size or 0
+        self.chunk = placed.entry.chunk or 1
+        self._in_place = not file.encrypted and placed.stop - placed.start == self.size
+
+    @property
+    def step(self) -> int:
+        return self.chunk * max(1, CHUNK_TARGET // self.chunk)
+
+    @cached_property
+    def _offsets(self) -> "array[int]":
+        sizes = (record[0] for record in record_format(self.file.digests).iter_unpack(self.placed.records))
+        return array("Q", accumulate(sizes, initial=self.placed.start))
+
+    def record(self, index: int) -> Record:
+        record = record_format(self.file.digests)
+        return Record(*record.unpack_from(self.placed.records, index * record.size))
+
+    def indexes(self, start: int, stop: int) -> range:
+        return range(start // self.chunk, -(-stop // self.chunk)) if start < stop else range(0)
+
+    def decoded_size(self, index: int) -> int:
+        return min(self.chunk, self.size - index * self.chunk)
+
+    def _stored_span(self, start: int, stop: int) -> tuple[int, int]:
+        indexes = self.indexes(start, stop)
+        return self._offsets[indexes.start], self._offsets[indexes.stop] - self._offsets[indexes.start]
+
+    def expect(self, start: int, stop: int) -> None:
+        self.file.storage.expect(*self._stored_span(start, stop))
+
+    def release(self, start: int, stop: int) -> None:
+        self.file.storage.release(self.placed.start + start, stop - start)
+
+    def view(self, start: int, stop: int) -> memoryview | None:
+        return self.file.storage.view(self.placed.start + start, stop - start) if self._in_place else None
+
+    def check(self, start: int, stop: int) -> None:
+        for index in self.indexes(start, stop):
+            stored = self.view(index * self.chunk, index * self.chunk + self.decoded_size(index))
+            assert stored is not None
+            try:
+                self._check(index, stored)
+            except AprError as error:
+                raise self._located(error) from None
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        for index in self.indexes(start, start + len(out)):
+            skip, size = start - index * self.chunk, self.decoded_size(index)
+            part = out[max(0, -skip) : size - skip]
+            if len(part) == size:
+                self.decode(index, part)
+            else:
+                _kernels.copy(self._decoded(index)[max(0, skip) :][: len(part)], part)
+
+    def _decoded(self, index: int) -> memoryview:
+        cache = self.file.partly_read
+        for data, kept_index, decoded in cache.chunks:
+            if data is self and kept_index == index:
+                return memoryview(decoded)
+        decoded = bytearray(self.decoded_size(index))
+        self.decode(index, memoryview(decoded))
+        cache.chunks = [*cache.chunks, (self, index, decoded)][-_PARTLY_READ_KEPT:]
+        return memoryview(decoded)
+
+    def decode(self, index: int, out: memoryview) -> None:
+        codec = self.record(index).codec
+        try:
+            if codec != Codec.RAW:
+                with self.packed(index) as packed:
+                    decompress(codec, packed, out)
+            elif self.file.encrypted:
+                with self.stored(index) as stored:
+                    self._decrypt(index, stored, out)
+            else:  # The copy is what is checked, so a change to the file cannot slip in between.
+                self.file.storage.read_into(self._offsets[index], out)
+                self._check(index, out)
+        except AprError as error:
+            raise self._located(error) from None
+
+    @contextmanager
+    def stored(self, index: int) -> Iterator[memoryview]:
+        """The chunk as it is in the file, checked."""
+        storage, offset = self.file.storage, self._offsets[index]
+        size = self._offsets[index + 1] - offset
+        view = storage.view(offset, size)
+        with Scratch(size if view is None else 0) as buffer:
+            try:
+                storage.read_into(offset, buffer)
+                self._check(index, view or buffer)
+            except AprError as error:
+                raise self._located(error) from None
+            yield view or buffer
+        storage.release(offset, size)
+
+    @contextmanager
+    def packed(self, index: int) -> Iterator[memoryview]:
+        """The chunk checked and decrypted, but still under its codec."""
+        with self.stored(index) as stored:
+            if not self.file.encrypted:
+                yield stored
+                return
+            with Scratch(len(stored) - TAG_SIZE) as plain:
+                self._decrypt(index, stored, plain)
+                yield plain
+
+    def _check(self, index: int, stored: memoryview) -> None:
+        record = self.record(index)
+        if self.file.check_crc and (found := _kernels.crc32(stored)) != record.crc:
+            raise damaged(f"chunk {self.placed.first_chunk + index}", record.crc, found)
+        if self.file.check_digest and digest_of(stored) != record.digest:
+            fault = f"chunk {self.placed.first_chunk + index} does not match its digest"
+            if self.file.signed:
+                raise SignatureError(f"it was altered after it was signed: {fault}")
+            raise ChecksumError(f"it was altered: {fault}")
+
+    def _decrypt(self, index: int, stored: memoryview, out: memoryview) -> None:
+        try:
+            if self.file.key is None:
+                raise DecryptionError("it is encrypted; give its password or identity")
+            self.file.key.open_chunk(self.placed.first_chunk + index, stored, out)
+        except AprError as error:
+            raise self._located(error) from None
+
+    def _located(self, error: AprError) -> AprError:
+        place = f"{self.file.storage.name}: {self.placed.entry.label}: "
+        return error if str(error).startswith(place) else type(error)(f"{place}{error}")

@@ -1,0 +1,67 @@
+"""Changing a streamed file's metadata or signature, with every chunk copied as it is stored.
+
+The file key and its slots stay, so an edit locks no recipient out.
+"""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from apr.constants import Flags
+from apr.container.chunks import ChunkedData, ChunkFile
+from apr.container.front import Description, Front, Sealing
+from apr.container.header import metadata_flags
+from apr.container.payload import Item
+from apr.container.streamed import open_head
+from apr.container.writing import StreamedFile
+from apr.errors import DecryptionError, SignatureError, located
+from apr.metadata.core import Metadata
+from apr.metadata.values import pack_map
+from apr.model.job import Job
+from apr.model.options import Access
+from apr.security.keys import SigningKey
+from apr.storage.local import LocalFile
+from apr.storage.sinks import AtomicFile, Sink
+
+
+def edit_streamed(
+    path: str,
+    access: Access,
+    *,
+    metadata: Metadata | None = None,
+    signer: SigningKey | None = None,
+    drop_signature: bool = False,
+) -> None:
+    """Replace the file at `path`. Of a sharded model, only the head changes."""
+    with located(path), closing(LocalFile(path, mmap=access.mmap)) as storage:
+        front, file = open_head(storage, access)
+        if file.encrypted and file.key is None:
+            raise DecryptionError("it is encrypted, and changing it needs its password or identity")
+        if front.signature:
+            if signer is None and not drop_signature:
+                raise SignatureError(
+                    "it is signed, and a change breaks the signature: "
+                    "sign it again with --sign KEY, or pass --drop-signature"
+                )
+            front.signature.check(front.raw)  # Or a new signature would vouch for an alteration.
+        mapping = front.metadata
+        if metadata is not None:
+            mapping = metadata.to_dict() | {key: mapping[key] for key in mapping.keys() & {"shards"}}
+        with AtomicFile(path, sync=True) as sink:
+            rewrite(front, file, mapping, signer, sink, access.job)
+
+
+def rewrite(
+    front: Front, file: ChunkFile, metadata: dict[str, Any], signer: SigningKey | None, sink: Sink, job: Job
+) -> int:
+    """Copy a file under a new front, and return its size."""
+    header = front.header
+    flags = metadata_flags(Metadata.from_dict(metadata)) | header.flags & Flags.QUANTIZED
+    description = Description(pack_map(metadata), header.model_type, header.quality_score, flags)
+    strict = replace(file, check_crc=True, check_digest=file.digests)
+    items = [
+        Item(placed.entry, ChunkedData(strict, placed) if placed.entry.alias is None else None)
+        for placed in front.entries
+    ]
+    sealing = Sealing(compression=header.compression, key=file.key, signer=signer, digests=signer is not None)
+    return StreamedFile(description, items, sealing).write(sink, job, as_stored=True).size

@@ -1,0 +1,243 @@
+"""The front of a streamed file: header, metadata, chunk index and key block. Reading and building it."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from apr import _kernels
+from apr.constants import (
+    ALIGNMENT,
+    CRC_SIZE,
+    FORMAT_VERSION,
+    HEADER_SIZE,
+    MAX_CHUNKS,
+    MAX_FRONT_SIZE,
+    MAX_TABLE_SIZE,
+    Compression,
+    Flags,
+)
+from apr.container.codecs import Codec
+from apr.container.header import pack_header, parse_header
+from apr.container.records import TAG_SIZE, record_format
+from apr.container.table import Entry, parse_table
+from apr.errors import ChecksumError, FormatError, UnsupportedError, check_limit
+from apr.metadata.values import unpack_map
+from apr.model.info import Header
+from apr.security.keys import Keyring, SigningKey
+from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature
+from apr.storage.base import Bytes, Storage
+from apr.storage.pages import round_up
+
+if TYPE_CHECKING:
+    from apr.security.encryption import FileKey, KeyBlock
+
+_INDEX_START = struct.Struct("<IIB")
+_MAC_SIZE = 32
+
+
+class Placed(NamedTuple):
+    """An entry with the place of its chunks in the file."""
+
+    entry: Entry
+    first_chunk: int
+    records: bytes
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Front:
+    """A front that has passed every check that needs no decryption key."""
+
+    raw: bytes
+    header: Header
+    metadata: dict[str, Any]
+    digests: bool
+    entries: Sequence[Placed]
+    key_block: "KeyBlock | None"
+    mac_offset: int
+    signature: Signature | None
+
+    def authenticate(self, key: "FileKey") -> None:
+        raw, signer = memoryview(self.raw), bytes(self.signature.signer) if self.signature else b""
+        key.check_mac(raw[: self.mac_offset], signer, raw[self.mac_offset :][:_MAC_SIZE])
+
+
+def read_raw_front(storage: Storage) -> tuple[Header, bytes]:
+    """The header, and the whole front once its CRC32 is right."""
+    header = parse_header(storage.read(0, HEADER_SIZE))
+    if header.version != FORMAT_VERSION:
+        raise FormatError("it is not a streamed file")
+    if header.payload_offset + CRC_SIZE > storage.size:
+        raise FormatError(
+            f"the file is cut short: by its header, expected at least {header.payload_offset + CRC_SIZE:,} "
+            f"bytes, found {storage.size:,}. Copy or download it again"
+        )
+    raw = storage.read(0, header.payload_offset)
+    if parse_header(raw[:HEADER_SIZE]) != header:
+        raise FormatError("its header changed while it was being read")
+    stored, found = int.from_bytes(raw[-CRC_SIZE:], "little"), _kernels.crc32(memoryview(raw)[:-CRC_SIZE])
+    if stored != found:
+        raise damaged("its front (the header, metadata and index)", stored, found)
+    return header, raw
+
+
+def damaged(part: str, expected: int, found: int) -> ChecksumError:
+    return ChecksumError(
+        f"{part} is damaged: expected CRC32 {expected:08x}, found {found:08x}. Copy or download the file again"
+    )
+
+
+def read_front(storage: Storage, keys: Keyring) -> Front:
+    """Given trusted keys, nothing past the header is parsed until the signature has been checked."""
+    header, raw = read_raw_front(storage)
+    signature = None
+    if header.flags & Flags.SIGNED:
+        storage.check_range(len(raw), SIGNATURE_BLOCK_SIZE + CRC_SIZE)
+        signature = Signature(
+            storage.read(storage.size - CRC_SIZE - SIGNATURE_BLOCK_SIZE, SIGNATURE_BLOCK_SIZE)
+        )
+        if keys.trust:
+            signature.check(raw, keys.trust)
+    keys.check_protection(signed=signature is not None, encrypted=bool(header.flags & Flags.ENCRYPTED))
+    return parse_front(header, raw, signature, storage.size)
+
+
+def parse_front(header: Header, raw: bytes, signature: Signature | None, file_size: int) -> Front:
+    rest = memoryview(raw)[HEADER_SIZE:-CRC_SIZE]
+
+    def take(size: int, what: str) -> memoryview:
+        nonlocal rest
+        if size > len(rest):
+            raise FormatError(f"its {what} needs {size:,} bytes, but the front has only {len(rest):,} left")
+        part, rest = rest[:size], rest[size:]
+        return part
+
+    metadata = take(header.metadata_size, "metadata")
+    table_size, chunk_count, digest_kind = _INDEX_START.unpack(take(_INDEX_START.size, "chunk index"))
+    if digest_kind > 1:
+        raise UnsupportedError(f"its index has the unknown digest kind {digest_kind}; try a newer apr")
+    if signature and not digest_kind:
+        raise FormatError("it is signed, but its index has no digests")
+    check_limit("the table's size in bytes", table_size, MAX_TABLE_SIZE)
+    check_limit("the number of chunks", chunk_count, MAX_CHUNKS)
+    entries = parse_table(take(table_size, "table"))
+    if (implied := sum(entry.chunk_count for entry in entries)) != chunk_count:
+        raise FormatError(f"its index lists {chunk_count:,} chunks, but its table implies {implied:,}")
+    record = record_format(bool(digest_kind))
+    placed = _place(entries, take(chunk_count * record.size, "chunk index"), record, header)
+
+    key_block, mac_offset = None, 0
+    if header.flags & Flags.ENCRYPTED:
+        from apr.security.encryption import KeyBlock
+
+        key_block = KeyBlock.parse(rest)
+        take(len(key_block.pack()), "key block")
+        mac_offset = len(raw) - CRC_SIZE - len(rest)
+        take(_MAC_SIZE, "key block")
+    if raw.count(0, len(raw) - CRC_SIZE - len(rest), -CRC_SIZE) != len(rest):
+        raise FormatError("the padding of its front is not zeros")
+
+    expected = (placed[-1].stop if placed else len(raw)) + trailer_size(signed=signature is not None)
+    if expected != file_size:
+        fault = "cut short" if file_size < expected else "too long"
+        raise FormatError(
+            f"the file is {fault}: expected {expected:,} bytes, found {file_size:,}. Copy or download it again"
+        )
+    return Front(
+        raw, header, unpack_map(metadata), bool(digest_kind), placed, key_block, mac_offset, signature
+    )
+
+
+def _place(
+    entries: Sequence[Entry], records: memoryview, record: struct.Struct, header: Header
+) -> list[Placed]:
+    tag = TAG_SIZE if header.flags & Flags.ENCRYPTED else 0
+    placed, number, position = [], 0, header.payload_offset
+    for entry in entries:
+        count, left, chunk = entry.chunk_count, entry.size or 0, entry.chunk or 0
+        own = bytes(records[number * record.size : (number + count) * record.size])
+        start = position = round_up(position, ALIGNMENT) if count else position
+        for stored_size, _, codec, _ in record.iter_unpack(own):
+            size = chunk if chunk < left else left
+            if codec or stored_size != size + tag:
+                _check_packed(entry, codec, stored_size - tag, size, header.compression)
+            position += stored_size
+            left -= size
+        placed.append(Placed(entry, number, own, start, position))
+        number += count
+    return placed
+
+
+def _check_packed(entry: Entry, codec: int, packed: int, size: int, compression: Compression) -> None:
+    if codec > max(Codec):
+        raise UnsupportedError(f"{entry.label} uses the unknown codec {codec}; try a newer apr")
+    if codec and compression == Compression.NONE:
+        raise FormatError(f"{entry.label} is compressed, but the header says that nothing is")
+    if not codec or not 0 < packed < size:
+        raise FormatError(
+            f"{entry.label}: a chunk of {size:,} bytes cannot take {packed:,} under codec {codec}"
+        )
+
+
+def trailer_size(*, signed: bool) -> int:
+    return SIGNATURE_BLOCK_SIZE * signed + CRC_SIZE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sealing:
+    """How a streamed file is written."""
+
+    compression: Compression = Compression.NONE
+    key: "FileKey | None" = None
+    signer: SigningKey | None = None
+    digests: bool = False  # which a signed file and a shard must have
+
+    @property
+    def flags(self) -> Flags:
+        flags = Flags.STREAMING
+        if self.key:
+            flags |= Flags.ENCRYPTED
+        elif self.compression == Compression.NONE:
+            flags |= Flags.ALIGNED
+        return flags | Flags.SIGNED if self.signer else flags
+
+
+class Description(NamedTuple):
+    """What a front says about the model. `flags` are those that only inform."""
+
+    metadata: bytes
+    model_type: int
+    quality_score: int
+    flags: Flags
+
+
+def front_size(description: Description, table: bytes, chunk_count: int, sealing: Sealing) -> int:
+    """The size of the front with the fewest zeros."""
+    check_limit("the number of chunks", chunk_count, MAX_CHUNKS)
+    index = _INDEX_START.size + len(table) + chunk_count * record_format(sealing.digests).size
+    key_block = len(sealing.key.block.pack()) + _MAC_SIZE if sealing.key else 0
+    size = round_up(HEADER_SIZE + len(description.metadata) + index + key_block + CRC_SIZE, ALIGNMENT)
+    check_limit("the front's size in bytes", size, MAX_FRONT_SIZE)
+    return size
+
+
+def build_front(description: Description, table: bytes, records: Bytes, sealing: Sealing, size: int) -> bytes:
+    header = Header(
+        FORMAT_VERSION,
+        description.model_type,
+        len(description.metadata),
+        compression=sealing.compression,
+        flags=description.flags | sealing.flags,
+        quality_score=description.quality_score,
+        payload_offset=size,
+    )
+    chunk_count = len(records) // record_format(sealing.digests).size
+    index_start = _INDEX_START.pack(len(table), chunk_count, sealing.digests)
+    front = bytearray().join((pack_header(header), description.metadata, index_start, table, records))
+    if sealing.key:
+        front += sealing.key.block.pack()
+        front += sealing.key.mac(front, bytes(sealing.signer.public_key) if sealing.signer else b"")
+    front += bytes(size - CRC_SIZE - len(front))
+    return bytes(front + _kernels.crc32(front).to_bytes(CRC_SIZE, "little"))

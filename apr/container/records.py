@@ -1,0 +1,29 @@
+"""The records of the chunk index: for each chunk, its stored size, CRC32, codec and digest."""
+
+import struct
+from typing import NamedTuple
+
+from apr.storage.base import Bytes
+
+TAG_SIZE = 16  # what encryption adds to each chunk
+
+_PLAIN = struct.Struct("<IIB0s")
+_WITH_DIGEST = struct.Struct("<IIB32s")
+
+
+class Record(NamedTuple):
+    stored_size: int
+    crc: int
+    codec: int
+    digest: bytes
+
+
+def record_format(digests: bool) -> struct.Struct:
+    """Packs a Record. Without digests, its digest is empty."""
+    return _WITH_DIGEST if digests else _PLAIN
+
+
+def digest_of(data: Bytes) -> bytes:
+    import blake3
+
+    return blake3.blake3(data).digest()

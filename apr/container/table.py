@@ -1,0 +1,135 @@
+"""The table of the chunk index: one entry for each tensor, alias and attached file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from apr.constants import MAX_CHUNK_SIZE, MAX_DEPTH, MAX_DIMENSIONS, MAX_ENTRIES, MAX_TABLE_SIZE
+from apr.dtypes import DTYPES
+from apr.errors import AprError, FormatError, LimitError, check_limit, located
+from apr.model.names import check_name, check_paths
+from apr.model.source import check_shape
+
+_LARGEST_PLAIN_SHAPE = 5 + 9 * MAX_DIMENSIONS  # in MessagePack's longest spelling
+
+
+class Entry(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
+    """The keys that are set tell its kind."""
+
+    name: str | None = None
+    alias: str | None = None
+    file: str | None = None
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    size: int | None = None
+    chunk: int | None = None
+    exact: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"tensor {self.name!r}" if self.file is None else f"attached file {self.file!r}"
+
+    @property
+    def chunk_count(self) -> int:
+        return -(-self.size // self.chunk) if self.size and self.chunk else 0
+
+
+class _KnownEntry(Entry, forbid_unknown_fields=True, frozen=True):
+    pass
+
+
+def pack_table(entries: Sequence[Entry]) -> bytes:
+    check_entries(entries)
+    table = msgspec.msgpack.encode(entries)
+    check_limit("the table's size in bytes", len(table), MAX_TABLE_SIZE)
+    return table
+
+
+def parse_table(table: memoryview) -> list[Entry]:
+    try:
+        # Skipping over the bytes allocates nothing, and proves that every count has its items.
+        msgspec.msgpack.decode(table, type=msgspec.Raw)
+        check_limit("the table's number of entries", _array_length(table), MAX_ENTRIES)
+        entries = [_parse_entry(raw) for raw in msgspec.msgpack.decode(table, type=list[msgspec.Raw])]
+    except RecursionError:
+        raise LimitError(f"the table is nested more than {MAX_DEPTH} deep") from None
+    except (msgspec.DecodeError, ValueError, OverflowError) as error:
+        raise FormatError(f"its table is malformed: {error}") from None
+    check_entries(entries)
+    return entries
+
+
+class _RawShape(msgspec.Struct):
+    shape: msgspec.Raw = msgspec.Raw(b"\x90")
+
+
+_decode_known = msgspec.msgpack.Decoder(_KnownEntry).decode
+
+
+def _parse_entry(raw: msgspec.Raw) -> Entry:
+    if len(raw) > _LARGEST_PLAIN_SHAPE:
+        shape = memoryview(msgspec.msgpack.decode(raw, type=_RawShape).shape)
+        check_limit("a tensor's number of dimensions in the table", _array_length(shape), MAX_DIMENSIONS)
+    try:
+        return _decode_known(raw)
+    except msgspec.ValidationError:  # A later writer's keys are skipped, but count towards the depth.
+        entry = msgspec.msgpack.decode(raw, type=Entry)
+        check_limit("the table's depth", 1 + _depth(msgspec.msgpack.decode(raw)), MAX_DEPTH)
+        return entry
+
+
+def _array_length(data: memoryview) -> int:
+    """The count at the start of a MessagePack array, and 0 for anything short or else."""
+    return int.from_bytes(data[1 : {0xDC: 3, 0xDD: 5}.get(data[0], 1)], "big")
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, list | dict):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def check_entries(entries: Sequence[Entry]) -> None:
+    """The rules of the table, which hold on writing as on reading."""
+    check_limit("the number of tensors and attached files", len(entries), MAX_ENTRIES)
+    has_bytes: dict[str, bool] = {}
+    for entry in entries:
+        if (entry.name is None) == (entry.file is None):
+            raise FormatError("an entry of its table must have either a name or a file")
+        if entry.name is not None:
+            check_name(entry.name)
+            if entry.name in has_bytes:
+                raise FormatError(f"two tensors are named {entry.name!r}")
+        try:
+            _check_entry(entry, has_bytes)
+        except AprError:
+            with located(entry.label):
+                raise
+        if entry.name is not None:
+            has_bytes[entry.name] = entry.alias is None
+    check_paths(entry.file for entry in entries if entry.file is not None)
+
+
+def _check_entry(entry: Entry, has_bytes: dict[str, bool]) -> None:
+    describes_tensor = entry.dtype is not None or entry.shape is not None
+    if entry.alias is not None:
+        if describes_tensor or entry.file is not None or entry.size is not None or entry.chunk is not None:
+            raise FormatError("an alias has a name and nothing else")
+        if not has_bytes.get(entry.alias):
+            raise FormatError(f"it is an alias of {entry.alias!r}, which is not an earlier tensor")
+        return
+    if entry.size is None or entry.chunk is None or entry.size < 0 or entry.chunk < 1:
+        raise FormatError(
+            f"its size is {entry.size} and its chunk {entry.chunk}; expected 0 or more, 1 or more"
+        )
+    check_limit("its chunks' size in bytes", min(entry.size, entry.chunk), MAX_CHUNK_SIZE)
+    if entry.file is not None:
+        if describes_tensor:
+            raise FormatError("an attached file has no dtype or shape")
+        return
+    if entry.dtype is None or entry.shape is None:
+        raise FormatError("it lacks a dtype or a shape")
+    check_shape(entry.dtype, entry.shape, entry.size)
+    if entry.dtype in DTYPES and entry.chunk % DTYPES[entry.dtype].block_bytes:
+        raise FormatError(f"its chunks of {entry.chunk} bytes would split its {entry.dtype} values")

@@ -1,0 +1,111 @@
+"""Writing a whole streamed file: reserve the front, stream the payload, fill the front in."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from apr import _kernels
+from apr.constants import CHUNK_TARGET, CRC_SIZE, Compression, Flags
+from apr.container.chunks import ChunkedData
+from apr.container.front import Description, Sealing, build_front, front_size, trailer_size
+from apr.container.header import metadata_flags
+from apr.container.payload import Item, PayloadWriter, keeps_chunks, uncompressed_size
+from apr.container.shards import ShardLink
+from apr.container.table import Entry, pack_table
+from apr.dtypes import DTYPES
+from apr.metadata.values import pack_map
+from apr.model.data import Data
+from apr.model.job import Job
+from apr.model.source import Source, Tensor
+from apr.security.keys import Protection
+from apr.security.signing import sign
+from apr.storage.sinks import Sink
+
+
+class Written(NamedTuple):
+    size: int
+    front: bytes
+
+
+def new_sealing(compression: Compression, protection: Protection) -> Sealing:
+    """How to write one file. Each call draws a new key, which must seal no second file."""
+    key = None
+    if protection.encrypts:
+        from apr.security.encryption import FileKey
+
+        key = FileKey.generate(protection)
+    signer = protection.signer
+    return Sealing(compression=compression, key=key, signer=signer, digests=signer is not None)
+
+
+def describe(source: Source, shards: Sequence[ShardLink] = ()) -> Description:
+    metadata = source.metadata.to_dict()
+    if shards:
+        metadata["shards"] = [link._asdict() for link in shards]
+    flags = metadata_flags(source.metadata)
+    if any(DTYPES[name].quantized for name in DTYPES.keys() & {t.dtype for t in source.tensors.values()}):
+        flags |= Flags.QUANTIZED
+    return Description(pack_map(metadata), source.model_type, source.quality_score or 0, flags)
+
+
+def items_of(
+    tensors: Mapping[str, Tensor], files: Mapping[str, Data], compression: Compression
+) -> list[Item]:
+    items = []
+    for name, (dtype, shape, data, exact, alias, _) in tensors.items():
+        if alias is None:
+            chunk = _chunk_size(data, compression, dtype, shape)
+            entry = Entry(name=name, dtype=dtype, shape=shape, size=data.size, chunk=chunk, exact=exact)
+            items.append(Item(entry, data))
+        else:
+            items.append(Item(Entry(name=name, alias=alias)))
+    for path, data in files.items():
+        items.append(Item(Entry(file=path, size=data.size, chunk=_chunk_size(data, compression)), data))
+    return items
+
+
+def _chunk_size(data: Data, compression: Compression, dtype: str = "", shape: tuple[int, ...] = ()) -> int:
+    """About a mebibyte of whole rows, so that reading a row touches one chunk."""
+    if isinstance(data, ChunkedData) and keeps_chunks(data, compression):
+        return data.chunk
+    if dtype not in DTYPES:
+        return CHUNK_TARGET
+    row = DTYPES[dtype].nbytes(shape[-1:])
+    unit = row if 0 < row <= CHUNK_TARGET else DTYPES[dtype].block_bytes
+    return CHUNK_TARGET - CHUNK_TARGET % unit
+
+
+class StreamedFile:
+    """A file whose entries are all known. Making one checks the limits, before anything is written."""
+
+    def __init__(self, description: Description, items: Sequence[Item], sealing: Sealing) -> None:
+        self._description = description
+        self._items = items
+        self._sealing = sealing
+        self._table = pack_table([entry for entry, _ in items])
+        chunk_count = sum(entry.chunk_count for entry, _ in items)
+        self._front_size = front_size(description, self._table, chunk_count, sealing)
+
+    @property
+    def size(self) -> int | None:
+        """The exact size, unless it depends on compression."""
+        if self._sealing.compression != Compression.NONE:
+            return None
+        payload = uncompressed_size(self._items, self._sealing)
+        return self._front_size + payload + trailer_size(signed=self._sealing.signer is not None)
+
+    def write(self, sink: Sink, job: Job, *, as_stored: bool = False) -> Written:
+        sink.reserve(self.size or 0)
+        payload = PayloadWriter(sink, self._front_size, self._sealing, as_stored=as_stored)
+        payload.append(self._items, job)
+        front = build_front(self._description, self._table, payload.records, self._sealing, self._front_size)
+        return finish(sink, front, payload, self._sealing)
+
+
+def finish(sink: Sink, front: bytes, payload: PayloadWriter, sealing: Sealing) -> Written:
+    """Write what surrounds the payload. The last CRC32 is combined from the parts', so nothing is read back."""
+    signature = sign(front, sealing.signer) if sealing.signer else b""
+    crc = _kernels.crc32(signature, _kernels.crc32_combine(_kernels.crc32(front), payload.crc, payload.size))
+    trailer, end = signature + crc.to_bytes(CRC_SIZE, "little"), len(front) + payload.size
+    sink.write_at(end, trailer)
+    sink.write_at(0, front)
+    return Written(end + len(trailer), front)

@@ -1,0 +1,155 @@
+"""Comparing two models tensor by tensor, a piece at a time."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from apr.constants import CHUNK_TARGET
+from apr.dtypes import DTYPES
+from apr.model.data import Data
+from apr.model.job import Job, Task
+from apr.model.recoded import recoded
+from apr.model.source import Source, Tensor
+from apr.quant.arrays import numpy_dtype
+
+_PIECE = 1 << 17  # elements: a whole number of every type's blocks
+
+
+@dataclass
+class Difference:
+    """How one tensor differs. The errors are None where the values cannot be compared."""
+
+    name: str
+    dtypes: tuple[str, str]
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    relative_rmse: float | None = None
+    largest_error: float | None = None
+
+
+@dataclass
+class Comparison:
+    """`different` has the worst first."""
+
+    only_in_a: list[str]
+    only_in_b: list[str]
+    different: list[Difference]
+    identical: int
+
+    @property
+    def same(self) -> bool:
+        return not (self.only_in_a or self.only_in_b or self.different)
+
+
+@dataclass
+class _Pair:
+    name: str
+    a: Tensor
+    b: Tensor
+    bytes_differ: bool = False
+    squared_error: float = 0
+    squared_norm: float = 0
+    largest_error: float = 0
+
+    @property
+    def decodable(self) -> bool:
+        return self.a.dtype in DTYPES and self.b.dtype in DTYPES
+
+
+def compare(a: Source, b: Source, job: Job) -> Comparison:
+    a, b = _with_value(a), _with_value(b)
+    shared = [_Pair(name, tensor, b.tensors[name]) for name, tensor in a.tensors.items() if name in b.tensors]
+    a.allow_decoding(sum(pair.a.data.size for pair in shared))
+    b.allow_decoding(sum(pair.b.data.size for pair in shared))
+    alike = [pair for pair in shared if pair.a.shape == pair.b.shape]
+    for pair in alike:
+        pair.bytes_differ = (pair.a.dtype, pair.a.data.size) != (pair.b.dtype, pair.b.data.size)
+    _compare_bytes([pair for pair in alike if not pair.bytes_differ], job)
+    _measure([pair for pair in alike if pair.bytes_differ and pair.decodable], job)
+
+    different = [_difference(pair) for pair in shared if pair.bytes_differ or pair.a.shape != pair.b.shape]
+    different.sort(key=lambda row: -math.inf if row.relative_rmse is None else -row.relative_rmse)
+    only_in_a = [name for name in a.tensors if name not in b.tensors]
+    only_in_b = [name for name in b.tensors if name not in a.tensors]
+    return Comparison(only_in_a, only_in_b, different, len(shared) - len(different))
+
+
+def _with_value(source: Source) -> Source:
+    """A plain file's payload is compared as one tensor of bytes."""
+    if source.value is None:
+        return source
+    return replace(source, tensors={"(payload)": Tensor("U8", (source.value.size,), source.value)})
+
+
+def _difference(pair: _Pair) -> Difference:
+    row = Difference(pair.name, (pair.a.dtype, pair.b.dtype), (pair.a.shape, pair.b.shape))
+    if pair.a.shape == pair.b.shape and pair.decodable:
+        ratio = pair.squared_error / pair.squared_norm if pair.squared_norm else math.inf
+        row.relative_rmse = (
+            0 if not pair.squared_error else math.inf if math.isnan(ratio) else math.sqrt(ratio)
+        )
+        row.largest_error = pair.largest_error
+    return row
+
+
+def _compare_bytes(pairs: list[_Pair], job: Job) -> None:
+    def work(task: Task) -> None:
+        pair = task.subject
+        if not pair.bytes_differ:
+            with pair.a.data.borrow(*task[1:]) as a, pair.b.data.borrow(*task[1:]) as b:
+                if not np.array_equal(np.frombuffer(a, np.uint8), np.frombuffer(b, np.uint8)):
+                    pair.bytes_differ = True
+
+    tasks = (
+        Task(pair, start, min(pair.a.data.size, start + CHUNK_TARGET))
+        for pair in pairs
+        for start in range(0, pair.a.data.size, CHUNK_TARGET)
+    )
+    job.run(tasks, sum(pair.a.data.size for pair in pairs), work)
+
+
+def _measure(pairs: list[_Pair], job: Job) -> None:
+    def add(task: Task, sums: tuple[float, float, float]) -> None:  # In order, so threads change no digit.
+        pair = task.subject
+        pair.squared_error += sums[0]
+        pair.squared_norm += sums[1]
+        pair.largest_error = max(pair.largest_error, sums[2])
+
+    tasks = (
+        Task(pair, start, min(pair.a.elements, start + _PIECE))
+        for pair in pairs
+        for start in range(0, pair.a.elements, _PIECE)
+    )
+    job.run(tasks, sum(pair.a.elements for pair in pairs), _sums, add)
+
+
+def _sums(task: Task) -> tuple[float, float, float]:
+    """The squared error, A's squared norm, and the largest error. A NaN on one side alone is infinitely off."""
+    pair = task.subject
+    with np.errstate(all="ignore"):
+        a, b = _values(pair.a, task.start, task.stop), _values(pair.b, task.start, task.stop)
+        error, size = np.abs(a - b), np.abs(a)
+        if not np.isfinite(error.max()):
+            error[np.isnan(error)] = math.inf
+            error[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
+            size[~np.isfinite(size)] = 0
+        return float(np.square(error).sum()), float(np.square(size).sum()), float(error.max())
+
+
+def _values(tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
+    if DTYPES[tensor.dtype].quantized:
+        tensor = recoded(tensor, "F32", "")
+    dtype = numpy_dtype(DTYPES[tensor.dtype])
+    data: Data = tensor.data
+    # Long doubles tell neighbouring 64-bit integers apart, where the platform has them.
+    wide = (
+        np.complex128
+        if dtype.kind == "c"
+        else np.longdouble
+        if tensor.dtype in ("I64", "U64")
+        else np.float64
+    )
+    with data.borrow(start * dtype.itemsize, stop * dtype.itemsize) as piece:
+        return np.frombuffer(piece, dtype).astype(wide)

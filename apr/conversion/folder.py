@@ -1,0 +1,117 @@
+"""Writing a Hugging Face folder: safetensors weights, with the attached files beside them."""
+
+import errno
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from apr.conversion.sizes import parse_size, split
+from apr.errors import UnsupportedError
+from apr.formats.safetensors import safetensors_parts, safetensors_type, strings_of
+from apr.model.job import Job
+from apr.model.names import check_paths
+from apr.model.source import Source, Tensor
+from apr.model.target import Part, Target, size_of, write_parts
+from apr.storage.sinks import Destination, FileSink
+from apr.storage.staging import claim, naming, sync_folder
+
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", re.IGNORECASE)
+
+
+class FolderTarget(Target):
+    name = "a Hugging Face folder"
+    holds = frozenset({"files", "shard_size"})
+
+    def prepare(self, source: Source) -> Source:
+        if "metadata.gguf" in source.files and "config.json" not in source.files:
+            from apr.conversion.gguf.restore import to_hugging_face
+
+            return to_hugging_face(source)
+        return source
+
+    def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
+        return safetensors_type(name, chosen, self.options.get("dtype"))
+
+    def _contents(self, source: Source) -> dict[str, Sequence[Part]]:
+        if clash := next(filter(_WEIGHTS.fullmatch, source.files), None):
+            raise UnsupportedError(
+                f"{source.name}: the attached file {clash!r} would be taken for the weights"
+            )
+        contents: dict[str, Sequence[Part]] = {path: [data] for path, data in source.files.items()}
+        contents |= self._weights(source)
+        check_paths(contents)
+        return contents
+
+    def _weights(self, source: Source) -> dict[str, Sequence[Part]]:
+        tensors = {name: tensor._replace(alias=None) for name, tensor in source.tensors.items()}
+        strings = {"format": "pt"} | strings_of(source)  # transformers asks for the format
+        size = self.options.get("shard_size")
+        shards = [tensors] if size is None else split(tensors, parse_size(size), lambda _, t: t.data.size)
+        if len(shards) == 1:
+            return {"model.safetensors": safetensors_parts(tensors, strings)}
+        named = {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
+        index = {
+            "metadata": {"total_size": sum(tensor.data.size for tensor in tensors.values())},
+            "weight_map": {name: file for file, shard in named.items() for name in shard},
+        }
+        return {
+            **{file: safetensors_parts(shard, strings) for file, shard in named.items()},
+            "model.safetensors.index.json": [json.dumps(index, indent=2).encode()],
+        }
+
+    def size(self, source: Source) -> int:
+        return sum(map(size_of, self._contents(source).values()))
+
+    def write(self, source: Source, destination: Destination, job: Job) -> int:
+        assert isinstance(destination, str)
+        contents = self._contents(source)
+        total, done = sum(map(size_of, contents.values())), 0
+        folder = os.path.realpath(destination)
+        exists = os.path.exists(folder)
+        with naming(destination):
+            if exists:
+                _check_room(folder, contents)
+            # Inside a folder that exists, since it may be a mount point or its parent read-only.
+            staging = claim(os.path.join(folder, "model") if exists else folder, folder=True)
+            try:
+                for path, parts in contents.items():
+                    staged = os.path.join(staging.path, path)
+                    os.makedirs(os.path.dirname(staged), exist_ok=True)
+                    with FileSink.create(staged, sync=self.sync) as sink:
+                        done += write_parts(parts, sink, job.part(done, total))
+                if exists:
+                    _move_in(staging.path, folder, contents)
+                else:
+                    staging.move_to(folder)
+            finally:
+                staging.discard()
+            if self.sync:
+                sync_folder(folder)
+                sync_folder(os.path.dirname(folder))
+        return total
+
+
+def _check_room(folder: str, paths: Iterable[str]) -> None:
+    if not os.path.isdir(folder):
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+    for path in paths:
+        place = os.path.join(folder, path)
+        parent = os.path.dirname(place)
+        if os.path.realpath(parent) != parent:
+            raise OSError(errno.ELOOP, f"{path!r} would be written through a link, outside the folder")
+        if os.path.isdir(place) or os.path.isfile(parent):
+            raise FileExistsError(errno.EEXIST, f"{path!r} collides with what is in the folder")
+
+
+def _move_in(staging: str, folder: str, paths: Collection[str]) -> None:
+    """Replace the model in a folder that exists, and leave whatever else is there."""
+    for path in paths:
+        place = os.path.join(folder, path)
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        if os.path.isfile(place):
+            os.chmod(os.path.join(staging, path), os.stat(place).st_mode)
+        os.replace(os.path.join(staging, path), place)
+    for name in os.listdir(folder):
+        if _WEIGHTS.fullmatch(name) and name not in paths:  # They would be loaded in place of the new ones.
+            os.unlink(os.path.join(folder, name))

@@ -1,0 +1,190 @@
+"""Choosing each tensor's type, and the lazy step that gives it that type."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from apr.conversion.recipes import find_recipe, mix
+from apr.conversion.report import TensorReport
+from apr.conversion.schemes import refuse_foreign_scheme
+from apr.conversion.summary import some
+from apr.dtypes import DTYPES, KERNEL_FLOATS, find_dtype, float_dtype
+from apr.errors import QuantizationError
+from apr.model.options import SaveOptions
+from apr.model.recoded import recoded
+from apr.model.source import Source, Tensor
+from apr.model.target import Target
+
+KEEP = "keep"
+_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}  # llama-quantize's
+
+
+class Choice(NamedTuple):
+    dtype: str
+    reason: str | None = None
+    wanted: str | None = None
+
+
+class Plan(NamedTuple):
+    source: Source
+    tensors: list[TensorReport]
+    warnings: list[str]
+
+
+class Planner:
+    """The options that decide types, checked once."""
+
+    def __init__(self, options: SaveOptions) -> None:
+        quantize, dtype, exact = options.get("quantize"), options.get("dtype"), options.get("exact") or ()
+        self.recipe = None if quantize is None else find_recipe(quantize)
+        self.cast = None if dtype is None else float_dtype(dtype).name
+        self.exact = [exact] if isinstance(exact, str) else list(exact)
+        self.overrides = {glob: _override(name) for glob, name in (options.get("tensor_types") or {}).items()}
+        self.pure = bool(options.get("pure"))
+        self.strict = bool(options.get("strict"))
+        self.imatrix = options.get("imatrix")
+        if self.imatrix is not None and not (self.recipe or self.overrides):
+            raise ValueError("imatrix guides quantizing, so it needs quantize")
+
+    def mark_exact(self, source: Source) -> Source:
+        """Mark what the `exact` globs name, and note each tensor's name before a target changes it."""
+        tensors = source.tensors
+        marked = {tensors[name].alias or name for name in tensors if _first_match(self.exact, [name])}
+        return replace(
+            source,
+            tensors={
+                name: tensor._replace(
+                    exact=tensor.exact or (tensor.alias or name) in marked, former_name=name
+                )
+                for name, tensor in tensors.items()
+            },
+        )
+
+    def plan(self, source: Source, target: Target) -> Plan:
+        names = _names_by_owner(source.tensors)
+        choices = self._choose_all(source, names)
+        notes = list(source.notes)
+        importance: Mapping[str, bytes] = {}
+        if self.imatrix is not None:
+            from apr.conversion.importance import read_importance
+
+            importance = read_importance(os.fspath(self.imatrix), source)
+
+        tensors: dict[str, Tensor] = {}
+        reports = []
+        for name, old in source.tensors.items():
+            choice = choices[old.alias or name]
+            if old.alias is None:
+                dtype = target.stored_type(name, old, choice.dtype)
+                weights = importance.get(name) if _takes_importance(dtype) else None
+                new = recoded(old, dtype, f"{source.name}: tensor {name!r}", weights)
+            else:
+                new = tensors[old.alias]._replace(alias=old.alias)
+            tensors[name] = new
+            alias = old.alias if target.keeps_aliases else None
+            reports.append(
+                TensorReport(
+                    name, old.shape, old.dtype, new.dtype, new.data.size, alias, choice.wanted, choice.reason
+                )
+            )
+
+        changed = [row for row in reports if row.dtype != row.source_dtype and not row.alias]
+        unguided = [
+            row.name for row in changed if _takes_importance(row.dtype) and row.name not in importance
+        ]
+        if self.imatrix is not None and unguided:
+            notes.append(f"the importance matrix has no entry for {some(unguided)}")
+        return Plan(replace(source, tensors=tensors, notes=notes), reports, self._warnings(changed, names))
+
+    def _choose_all(self, source: Source, names: Mapping[str, list[str]]) -> dict[str, Choice]:
+        globs = {owner: _first_match(list(self.overrides), known_as) for owner, known_as in names.items()}
+        overrides = {owner: self.overrides[glob] for owner, glob in globs.items() if glob is not None}
+        mixed = None
+        if self.recipe:
+            refuse_foreign_scheme(source)
+            guided = self.imatrix is not None
+            mixed = mix(source, self.recipe, pure=self.pure, with_importance=guided, overridden=overrides)
+        choices = {}
+        for owner in names:
+            wanted = mixed[owner] if mixed else self.recipe and self.recipe.base
+            choice = choices[owner] = self._choose(source.tensors[owner], overrides.get(owner, wanted))
+            if self.strict and choice.wanted:
+                raise QuantizationError(
+                    f"{source.name}: tensor {owner!r} would be {choice.dtype}, since {choice.reason}; "
+                    "give it a type of its own, or do without strict"
+                )
+        return choices
+
+    def _choose(self, tensor: Tensor, wanted: str | None) -> Choice:
+        stored = DTYPES.get(tensor.dtype)
+        asked = bool(wanted or self.recipe or self.cast)
+        if tensor.exact or wanted == KEEP:
+            return Choice(
+                tensor.dtype, ("marked exact" if tensor.exact else "kept as asked") if asked else None
+            )
+        if stored is None or not (stored.floating or stored.quantized):
+            return Choice(
+                tensor.dtype, ("not floating" if stored else "cannot be decoded") if asked else None
+            )
+        if wanted in KERNEL_FLOATS:
+            return Choice(wanted)
+        left = tensor.dtype if stored.quantized and self.recipe else self.cast or tensor.dtype
+        if not (wanted or self.recipe):
+            return Choice(left)
+        if len(tensor.shape) < 2 or not tensor.elements:
+            return Choice(left, "fewer than two dimensions" if tensor.elements else "empty")
+        if wanted is None:
+            return Choice(left, "the recipe leaves it, as llama-quantize does")
+        if tensor.dtype.startswith("F8"):
+            return Choice(tensor.dtype, "fp8 values mean little without their scales")
+        for candidate in (wanted, _FALLBACKS.get(wanted)):
+            if candidate and DTYPES[candidate].fits(tensor.shape):
+                left = candidate
+                break
+        if left == wanted:
+            return Choice(wanted)
+        reason = f"rows of {tensor.shape[-1]} do not hold {wanted}'s blocks of {DTYPES[wanted].block_length}"
+        return Choice(left, reason, wanted)
+
+    def _warnings(self, changed: Sequence[TensorReport], names: Mapping[str, list[str]]) -> list[str]:
+        again = [row.name for row in changed if row.quantized and DTYPES[row.source_dtype].quantized]
+        warnings = (
+            [f"already quantized, so quantizing again adds to the error: {some(again)}"] if again else []
+        )
+        every_name = [name for known_as in names.values() for name in known_as]
+        for glob in (*self.overrides, *self.exact):
+            if _first_match([glob], every_name) is None:
+                warnings.append(f"the pattern {glob!r} matches no tensor")
+        return warnings
+
+
+def _override(name: str) -> str:
+    if isinstance(name, str) and name.lower() == KEEP:
+        return KEEP
+    dtype = find_dtype(str(name))
+    if dtype is None or not (dtype.encodable or dtype.name in KERNEL_FLOATS):
+        choices = [*(each.name for each in DTYPES.values() if each.encodable), *KERNEL_FLOATS, KEEP]
+        raise ValueError(f"a tensor's type must be one of {', '.join(choices).lower()}, not {name!r}")
+    return dtype.name
+
+
+def _names_by_owner(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """For each tensor with bytes of its own, every name by which a glob may reach it."""
+    names = defaultdict(list)
+    for name, tensor in tensors.items():
+        names[tensor.alias or name] += [name, tensor.former_name or name]
+    return names
+
+
+def _first_match(globs: Sequence[str], names: Sequence[str]) -> str | None:
+    for glob in globs:
+        if any(name == glob or fnmatchcase(name, glob) for name in names):
+            return glob
+    return None
+
+
+def _takes_importance(dtype: str) -> bool:
+    return dtype in DTYPES and DTYPES[dtype].encodable and dtype != "Q8_0"

@@ -1,0 +1,145 @@
+"""Writing a model as shards and a head, here or on an executor's workers."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from apr.constants import ALIGNMENT, CHUNK_TARGET, KIB, Compression
+from apr.container.front import Description, Sealing
+from apr.container.payload import Item
+from apr.container.records import digest_of
+from apr.container.shards import ShardLink, shard_name
+from apr.container.writing import StreamedFile, describe, items_of
+from apr.conversion.publishing import publish
+from apr.conversion.sizes import split
+from apr.metadata.core import Metadata
+from apr.model.job import Job
+from apr.model.source import Source, Tensor
+from apr.storage.sinks import FileSink
+from apr.storage.staging import claim, naming
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+# Upper bounds of what a shard holds beside the tensors' own bytes.
+_FILE_OVERHEAD = KIB // 2
+_ENTRY_OVERHEAD = 64 + ALIGNMENT
+_CHUNK_OVERHEAD = 64
+
+
+class StagedShard(NamedTuple):
+    """All that comes back from a worker."""
+
+    path: str
+    size: int
+    front: str
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    """All that goes to a worker: where to read each tensor and what to do to it, but no weights."""
+
+    description: Description
+    items: Sequence[Item]
+    compression: Compression
+    head_secret: bytes | None = field(repr=False)
+
+    @property
+    def decoded_size(self) -> int:
+        return sum(entry.size or 0 for entry, _ in self.items)
+
+    def file(self) -> StreamedFile:
+        """Each call draws a new key, so a retry never reuses a nonce."""
+        key = None
+        if self.head_secret:
+            from apr.security.encryption import FileKey
+
+            key = FileKey.generate_for_shard(self.head_secret)
+        return StreamedFile(
+            self.description, self.items, Sealing(compression=self.compression, key=key, digests=True)
+        )
+
+    def write(self, folder: str, job: Job, sync: bool) -> StagedShard:
+        # A name for each attempt: a worker that was given up for dead may still be writing.
+        path = os.path.join(folder, os.urandom(8).hex())
+        with FileSink.create(path, sync=sync) as sink:
+            size, front = self.file().write(sink, job)
+        return StagedShard(path, size, digest_of(front).hex())
+
+
+class ShardedModel:
+    def __init__(self, source: Source, sealing: Sealing, shard_size: int) -> None:
+        self._source = source
+        self._sealing = sealing
+        stamps = Metadata(
+            created_at=source.metadata.created_at, aprender_version=source.metadata.aprender_version
+        )
+        self._plans = [
+            ShardPlan(
+                describe(replace(source, tensors=tensors, metadata=stamps)),
+                items_of(tensors, {}, sealing.compression),
+                sealing.compression,
+                sealing.key.secret if sealing.key else None,
+            )
+            for tensors in split(source.tensors, shard_size - _FILE_OVERHEAD, _cost)
+        ]
+
+    def _head(self, links: Sequence[ShardLink]) -> StreamedFile:
+        items = items_of({}, self._source.files, self._sealing.compression)
+        return StreamedFile(describe(self._source, links), items, self._sealing)
+
+    def size(self, path: str) -> int | None:
+        """The size of all files together, unless it depends on compression. It checks their limits, too."""
+        name, sizes = os.path.basename(path), [plan.file().size or 0 for plan in self._plans]
+        digest = digest_of(b"").hex()
+        links = [ShardLink(shard_name(name, n, len(sizes)), size, digest) for n, size in enumerate(sizes, 1)]
+        head = self._head(links).size
+        return head and head + sum(sizes)
+
+    def write(self, path: str, job: Job, executor: "Executor | None", *, sync: bool) -> int:
+        self.size(path)
+        with naming(path):
+            staging = claim(os.path.realpath(path) + ".shards", folder=True)
+        try:
+            with naming(path, only_within=staging.path):
+                if executor is None:
+                    staged = self._write_here(staging.path, job, sync)
+                else:
+                    staged = self._write_on(executor, staging.path, job, sync)
+            return publish(path, staged, self._head, self._sealing, Job(job.threads), sync=sync)
+        finally:
+            staging.discard()
+
+    def _write_here(self, folder: str, job: Job, sync: bool) -> list[StagedShard]:
+        staged, done, total = [], 0, sum(plan.decoded_size for plan in self._plans)
+        for plan in self._plans:
+            staged.append(plan.write(folder, job.part(done, total), sync))
+            done += plan.decoded_size
+        return staged
+
+    def _write_on(self, executor: "Executor", folder: str, job: Job, sync: bool) -> list[StagedShard]:
+        from concurrent.futures import as_completed
+
+        futures, done, total = {}, 0, sum(plan.decoded_size for plan in self._plans)
+        try:
+            for plan in self._plans:
+                # One thread a shard: the executor decides how many run at once.
+                futures[executor.submit(plan.write, folder, Job(1), sync)] = plan
+            for future in as_completed(futures):
+                future.result()
+                done += futures[future].decoded_size
+                if job.progress:
+                    job.progress(done, total)
+        finally:
+            for future in futures:
+                future.cancel()
+        return [future.result() for future in futures]
+
+
+def _cost(name: str, tensor: Tensor) -> int:
+    entry = _ENTRY_OVERHEAD + len(name.encode()) + 9 * len(tensor.shape)
+    if tensor.alias:
+        return entry + len(tensor.alias.encode())
+    # A chunk holds whole rows, so it is more than half of the target.
+    return entry + tensor.data.size + _CHUNK_OVERHEAD * (1 + 2 * tensor.data.size // CHUNK_TARGET)

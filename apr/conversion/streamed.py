@@ -1,0 +1,63 @@
+"""The streamed layout as a target."""
+
+from apr.constants import Compression
+from apr.container.writing import StreamedFile, describe, items_of, new_sealing
+from apr.conversion.sizes import parse_size
+from apr.conversion.targets import DEPEND_ON_FORMAT
+from apr.model.job import Job
+from apr.model.options import SaveOptions, given, parse_compression
+from apr.model.source import Source
+from apr.model.target import Target
+from apr.security.keys import Protection
+from apr.storage.sinks import Destination, open_sink
+
+_SHARD_SIZE_ON_A_CLUSTER = "2GB"
+_PROTECTION = {"sign", "password", "recipients", "decrypt"}
+_TYPES = {"quantize", "tensor_types", "dtype"}
+
+
+class StreamedTarget(Target):
+    name = "the streamed layout"
+    holds = DEPEND_ON_FORMAT
+    keeps_aliases = True
+
+    def __init__(self, options: SaveOptions) -> None:
+        super().__init__(options)
+        self.protection = Protection.of(
+            options.get("sign"), options.get("password"), options.get("recipients")
+        )
+        size = options.get("shard_size")
+        if size is None and options.get("executor") is not None:
+            size = _SHARD_SIZE_ON_A_CLUSTER
+        self.shard_size = None if size is None else parse_size(size)
+
+    def compression(self, source: Source) -> Compression:
+        """None by default, so that the file maps. Only signing, encrypting or decrypting keeps the source's."""
+        asked = given(self.options)
+        kept = asked & _PROTECTION and not asked & _TYPES
+        default = source.envelope.compression if kept else Compression.NONE
+        return parse_compression(self.options.get("compression"), default)
+
+    def size(self, source: Source) -> int | None:
+        sealing = new_sealing(self.compression(source), self.protection)
+        if self.shard_size:
+            from apr.conversion.sharding import ShardedModel
+
+            return ShardedModel(source, sealing, self.shard_size).size(self.destination_name)
+        items = items_of(source.tensors, source.files, sealing.compression)
+        return StreamedFile(describe(source), items, sealing).size
+
+    def write(self, source: Source, destination: Destination, job: Job) -> int:
+        sealing = new_sealing(self.compression(source), self.protection)
+        if self.shard_size:
+            from apr.conversion.sharding import ShardedModel
+
+            if not isinstance(destination, str):
+                raise ValueError("shards are several files, so they need a path")
+            model = ShardedModel(source, sealing, self.shard_size)
+            return model.write(destination, job, self.options.get("executor"), sync=self.sync)
+        file = StreamedFile(
+            describe(source), items_of(source.tensors, source.files, sealing.compression), sealing
+        )
+        with open_sink(destination, sync=self.sync) as sink:
+            return file.write(sink, job).size

@@ -1,0 +1,142 @@
+"""Opening whatever a caller names, as the format that its content shows."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+from typing import IO
+
+from apr.constants import HEADER_SIZE, MAGIC, PLAIN_VERSION
+from apr.errors import FormatError, UnsupportedError, located
+from apr.model.options import Access, Path
+from apr.model.source import Source
+from apr.storage.base import Storage
+from apr.storage.local import LocalFile
+
+Origin = Path | IO[bytes] | Storage
+Opener = Callable[[Storage, Access], Source]
+
+_START_SIZE = 64
+
+# Each format is imported only when a file has it.
+_OPENERS = {
+    "streamed": "apr.container.streamed:open_streamed",
+    "plain": "apr.container.plain:open_plain",
+    "gguf": "apr.formats.gguf:open_gguf",
+    "safetensors": "apr.formats.safetensors:open_safetensors",
+    "zip": "apr.formats.npz:open_zip",
+    "pytorch": "apr.formats.pytorch:open_checkpoint",
+}
+
+_UNREADABLE = {
+    b"\x89HDF": "HDF5",
+    b"\x93NUMPY": "a single NumPy array",
+    b"\x1f\x8b": "a gzip archive",
+    b"\x28\xb5\x2f\xfd": "a zstd archive",
+    b"lmgg": "GGML, which came before GGUF",
+    b"fmgg": "GGML, which came before GGUF",
+    b"tjgg": "GGML, which came before GGUF",
+    b"\x80\x04": "a Python pickle, which could run code",
+    b"\x80\x05": "a Python pickle, which could run code",
+}
+_READABLE = "apr reads .apr, GGUF, safetensors, PyTorch checkpoints, .npz and Hugging Face folders"
+_OLD_CHECKPOINT = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+
+
+def open_source(origin: Origin, access: Access) -> Source:
+    """A path, a folder, `hf://owner/name`, a URL or a file object as a source."""
+    if isinstance(origin, str | os.PathLike):
+        path, name = os.fsdecode(origin), None
+        if path.startswith("hf://"):
+            from apr.formats.hub import fetch
+
+            with located(path):
+                access.keys.check_protection(signed=path.endswith(".apr"), encrypted=path.endswith(".apr"))
+                path, name = fetch(path)
+        if os.path.isdir(path):
+            from apr.formats.folder import open_folder
+
+            with located(os.fsdecode(origin)):
+                return _admitted(open_folder(path, access, name), access)
+        origin = path
+    storage = open_storage(origin, access)
+    try:
+        with located(storage.name):
+            return _admitted(opener_of(storage, access)(storage, access), access)
+    except BaseException:
+        storage.close()
+        raise
+
+
+def open_storage(origin: Origin, access: Access) -> Storage:
+    if isinstance(origin, Storage):
+        return origin
+    if isinstance(origin, str) and not re.match(r"[a-zA-Z][\w+]+(::|://)", origin):
+        return LocalFile(origin, mmap=access.mmap)
+    from apr.storage.remote import FileObject, Url
+
+    if isinstance(origin, str):
+        return Url(origin, access.storage_options)
+    if isinstance(origin, os.PathLike) or not (hasattr(origin, "read") and hasattr(origin, "seek")):
+        hint = (
+            "; load_from_bytes and inspect_bytes take bytes" if isinstance(origin, bytes | bytearray) else ""
+        )
+        raise TypeError(f"expected a path, a URL or a binary file object, not {type(origin).__name__}{hint}")
+    return FileObject(origin)
+
+
+def opener_of(storage: Storage, access: Access) -> Opener:
+    kind = _kind_of(storage.read(0, min(storage.size, _START_SIZE)), storage.name)
+    if kind not in ("streamed", "plain"):  # No other has protection, so none is parsed when that is demanded.
+        access.keys.check_protection(signed=False, encrypted=False)
+    module, function = _OPENERS[kind].split(":")
+    opener: Opener = getattr(import_module(module), function)
+    return opener
+
+
+def _admitted(source: Source, access: Access) -> Source:
+    access.keys.check_protection(signed=source.envelope.trusted, encrypted=source.envelope.encrypted)
+    return replace(source, max_size=access.max_size)
+
+
+def _kind_of(start: bytes, name: str) -> str:
+    if start.startswith(MAGIC):
+        return "plain" if tuple(start[4:6]) == PLAIN_VERSION else "streamed"
+    if start.startswith(b"GGUF"):
+        return "gguf"
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    if start[:1] == b"\x80" and _OLD_CHECKPOINT in start:
+        return "pytorch"
+    if start[8:].lstrip(b" \t\r\n").startswith(b"{") and b"\0" in start[:8]:
+        return "safetensors"
+    raise _refusal(start, name)
+
+
+def _refusal(start: bytes, name: str) -> Exception:
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not start:
+        return FormatError(
+            f"the file is empty: expected at least {HEADER_SIZE} bytes, found 0. Copy or download it again"
+        )
+    if text.startswith(b"version https://git-lfs"):
+        return FormatError(
+            "it is a Git LFS pointer, not the model itself; run 'git lfs pull' in its repository"
+        )
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        return FormatError("it is an HTML page, not a model; download the file itself, not the page about it")
+    if text.startswith(b"{"):
+        return FormatError("it is JSON, not a model; to read a Hugging Face model, name its folder")
+    for magic, kind in _UNREADABLE.items():
+        if start.startswith(magic):
+            return UnsupportedError(f"it is {kind}; {_READABLE}")
+    if name.endswith(".onnx"):
+        return UnsupportedError(f"it is an ONNX model; {_READABLE}")
+    if len(start) < HEADER_SIZE:
+        return FormatError(
+            f"it is not a model, or is cut short: expected at least {HEADER_SIZE} bytes, found {len(start)}"
+        )
+    return FormatError(
+        f"it is not a model file, or its header is damaged: it starts with {start[:8]!r}; {_READABLE}"
+    )

@@ -1,0 +1,183 @@
+"""A Hugging Face folder as a source: its weights, sharded or not, with the files beside them attached."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from apr.constants import MAX_SHARDS, MAX_TABLE_SIZE, MIB
+from apr.errors import AprError, FormatError, check_limit, located
+from apr.formats.detect import opener_of
+from apr.metadata.core import Metadata
+from apr.metadata.values import parse_json
+from apr.model.data import Data, whole
+from apr.model.names import check_path
+from apr.model.options import Access
+from apr.model.source import Source, Tensor
+from apr.storage.local import LocalFile
+
+# In order of preference: a folder often holds the same weights in several forms.
+WEIGHTS = (("model", ".safetensors"), ("pytorch_model", ".bin"))
+
+ATTACHED = (
+    "README.md",
+    "LICENSE*",
+    "NOTICE*",
+    "config*.json",
+    "adapter_config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "quantize_config.json",
+    "tokenizer*",
+    "vocab*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "normalizer.json",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece*.model",
+    "source.spm",
+    "target.spm",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "metadata.gguf",
+    # sentence-transformers
+    "modules.json",
+    "sentence_*_config.json",
+    "[0-9]_*/*.json",
+    "[0-9]_*/*.safetensors",
+)
+
+_LARGEST_README = 4 * MIB
+
+
+def open_folder(folder: str, access: Access, model_name: str | None = None) -> Source:
+    access.keys.check_protection(signed=False, encrypted=False)
+    names = sorted(os.listdir(folder))
+    weights, listed = _find_weights(folder, names)
+    parts = [_open_part(folder, name, access, held=len(weights) == 1) for name in weights]
+    tensors = _joined(dict(zip(weights, parts, strict=True)), listed)
+
+    attached = {
+        path: LocalFile(os.path.join(folder, path), mmap=False, held=False) for path in _attached(folder)
+    }
+    files = {path: whole(storage) for path, storage in attached.items()}
+    notes = [note for part in parts for note in part.notes]
+    metadata = parts[0].metadata
+    metadata = replace(metadata, model_name=metadata.model_name or model_name or _name_of(folder))
+    try:
+        metadata = _with_card(metadata, files.get("README.md"))
+    except AprError as error:
+        notes.append(f"README.md is attached, but gave no model card: {error}")
+    return Source(
+        name=folder,
+        format="huggingface",
+        tensors=tensors,
+        files=files,
+        metadata=metadata,
+        storages=[*(storage for part in parts for storage in part.storages), *attached.values()],
+        notes=notes,
+    )
+
+
+def _find_weights(folder: str, names: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The files of weights, and which of them an index expects each tensor in."""
+    others = {
+        re.sub(r"(-\d+-of-\d+)?\.safetensors$", "", name) for name in names if name.endswith(".safetensors")
+    }
+    only_other = [(others.pop(), ".safetensors")] if len(others) == 1 else []
+    for stem, suffix in (WEIGHTS[0], *only_other, *WEIGHTS[1:]):
+        if stem + suffix in names:
+            return [stem + suffix], {}
+        listed = _read_index(folder, index) if (index := f"{stem}{suffix}.index.json") in names else {}
+        shards = sorted(set(listed.values())) or _numbered_shards(names, stem, suffix)
+        check_limit("the number of shards", len(shards), MAX_SHARDS)
+        if missing := [name for name in shards if not os.path.exists(os.path.join(folder, name))]:
+            raise FormatError(
+                f"{len(missing)} of its {len(shards)} shards are missing: {', '.join(missing[:5])}. Download them"
+            )
+        if shards:
+            return shards, listed
+    models = [
+        name for name in names if name.endswith((".safetensors", ".apr", ".gguf", ".pt", ".pth", ".npz"))
+    ]
+    advice = f"name one of its files, such as {models[0]}" if models else "is it the right folder?"
+    raise FormatError(f"the folder has no model.safetensors or pytorch_model.bin; {advice}")
+
+
+def _numbered_shards(names: list[str], stem: str, suffix: str) -> list[str]:
+    pattern = re.compile(rf"{re.escape(stem)}-(\d+)-of-(\d{{1,9}}){re.escape(suffix)}")
+    forms = {(len(match[1]), match[2]) for name in names if (match := pattern.fullmatch(name))}
+    if len(forms) > 1:
+        raise FormatError(f"it mixes shards of several models named {stem}; remove the stale ones")
+    if not forms:
+        return []
+    digits, count = forms.pop()
+    check_limit("the number of shards", int(count), MAX_SHARDS)
+    first = 0 if f"{stem}-{0:0{digits}}-of-{count}{suffix}" in names else 1
+    return [f"{stem}-{number:0{digits}}-of-{count}{suffix}" for number in range(first, int(count) + 1)]
+
+
+def _read_index(folder: str, name: str) -> dict[str, str]:
+    storage = LocalFile(os.path.join(folder, name), mmap=False)
+    check_limit(f"the size in bytes of {name}", storage.size, MAX_TABLE_SIZE)
+    index = parse_json(storage.read(0, storage.size), name)
+    listed = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(listed, dict) or not all(isinstance(shard, str) for shard in listed.values()):
+        raise FormatError(f"{name} has no weight_map from tensors to files")
+    with located(name):
+        for shard in set(listed.values()):
+            check_path(shard)
+    return listed
+
+
+def _open_part(folder: str, name: str, access: Access, *, held: bool) -> Source:
+    storage = LocalFile(os.path.join(folder, name), mmap=access.mmap, held=held)
+    with located(name):
+        return opener_of(storage, access)(storage, access)
+
+
+def _joined(parts: dict[str, Source], listed: dict[str, str]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    homes: dict[str, str] = {}
+    for file, part in parts.items():
+        for name, tensor in part.tensors.items():
+            if homes.setdefault(name, file) != file:
+                raise FormatError(f"tensor {name!r} is in both {homes[name]} and {file}")
+            tensors[name] = tensor
+    for name, file in listed.items():
+        if name not in tensors:
+            raise FormatError(f"its index lists tensor {name!r} in {file}, which does not hold it")
+    return tensors
+
+
+def _attached(folder: str) -> Iterator[str]:
+    paths = []
+    for entry in os.scandir(folder):
+        if entry.is_dir():
+            with suppress(PermissionError):
+                paths += [f"{entry.name}/{inner.name}" for inner in os.scandir(entry) if inner.is_file()]
+        else:
+            paths.append(entry.name)
+    return (path for path in sorted(paths) if any(fnmatchcase(path, pattern) for pattern in ATTACHED))
+
+
+def _name_of(folder: str) -> str:
+    path = os.fsencode(os.path.abspath(folder)).decode(errors="replace")
+    cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", path)
+    return cached[1].replace("--", "/") if cached else os.path.basename(path)
+
+
+def _with_card(metadata: Metadata, readme: Data | None) -> Metadata:
+    if readme is None or metadata.model_card is not None:
+        return metadata
+    from apr.metadata.card import card_from_readme
+
+    check_limit("its size in bytes", readme.size, _LARGEST_README)
+    text = readme.read().decode("utf-8-sig", errors="replace")
+    return replace(metadata, model_card=card_from_readme(text, metadata.model_name or ""))

@@ -1,0 +1,82 @@
+"""PyTorch checkpoints. They are read only by torch with `weights_only`, so nothing in them runs."""
+
+import io
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from apr.dtypes import BY_NUMPY_NAME
+from apr.errors import FormatError, UnsupportedError, needs_extra
+from apr.model.arrays import tensors_of
+from apr.model.options import Access
+from apr.model.source import Source
+from apr.quant.arrays import numpy_dtype
+from apr.storage.base import Storage, StorageFile
+from apr.storage.local import LocalFile
+
+if TYPE_CHECKING:
+    import torch
+
+_WRAPPERS = ("state_dict", "model_state_dict", "model")
+
+
+def as_array(name: str, tensor: "torch.Tensor") -> NDArray[Any]:
+    """A NumPy view of a torch tensor, with its strides. Only one on another device is copied."""
+    import torch
+
+    dtype = BY_NUMPY_NAME.get(str(tensor.dtype).removeprefix("torch."))
+    if dtype is None or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
+        form = "on the meta device" if tensor.is_meta else f"{tensor.dtype} and {tensor.layout}"
+        raise TypeError(f"tensor {name!r} is {form}, which cannot be stored")
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if dtype.name in ("BF16", "F8_E4M3", "F8_E5M2"):  # NumPy has these only through ml_dtypes.
+        tensor = tensor.view(torch.int16 if dtype.name == "BF16" else torch.uint8)
+    array: NDArray[Any] = tensor.numpy().view(numpy_dtype(dtype))
+    return array
+
+
+def open_checkpoint(storage: Storage, access: Access) -> Source:
+    with needs_extra("torch", "reading a PyTorch checkpoint"):
+        import torch
+
+    mapped = isinstance(storage, LocalFile) and access.mmap and storage.read(0, 2) == b"PK"
+    file = storage.name if mapped else io.BufferedReader(StorageFile(storage))
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=mapped)
+    except Exception as error:  # An unpickler can raise anything.
+        refused = [line.strip() for line in str(error).splitlines() if "Unsupported global" in line]
+        if refused:
+            raise UnsupportedError(
+                f"it holds objects that could run code, so save its state_dict alone ({refused[0][:160]})"
+            ) from None
+        raise FormatError(f"torch cannot read it as weights: {str(error)[:200]}") from None
+    if not isinstance(checkpoint, Mapping):
+        raise UnsupportedError(f"it holds a {type(checkpoint).__name__}, not a state_dict")
+
+    wrapper = next((key for key in _WRAPPERS if isinstance(checkpoint.get(key), Mapping)), None)
+    left_out = [str(key) for key in checkpoint if key != wrapper] if wrapper else []
+    arrays = {}
+    try:
+        for name, value in _flattened(checkpoint[wrapper] if wrapper else checkpoint, ""):
+            if name in arrays:
+                raise FormatError(f"two tensors are named {name!r}")
+            if isinstance(value, torch.Tensor):
+                arrays[name] = as_array(name, value)
+            else:
+                left_out.append(name)
+        tensors = tensors_of(arrays)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UnsupportedError(str(error)) from None
+    notes = (
+        [f"left out of the checkpoint, as not the model's tensors: {', '.join(left_out)}"] if left_out else []
+    )
+    return Source(name=storage.name, format="pytorch", tensors=tensors, storages=[storage], notes=notes)
+
+
+def _flattened(value: object, name: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping | list | tuple):
+        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flattened(inner, f"{name}.{key}" if name else str(key))
+    else:
+        yield name, value

@@ -1,0 +1,156 @@
+"""safetensors files, in and out."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from apr.constants import MAX_ENTRIES
+from apr.dtypes import DTYPES, float_dtype
+from apr.errors import AprError, FormatError, LimitError, UnsupportedError, check_limit, located
+from apr.metadata.core import Metadata
+from apr.metadata.values import parse_json
+from apr.model.data import StoredData
+from apr.model.names import check_name
+from apr.model.options import Access
+from apr.model.source import Source, Tensor, check_shape
+from apr.model.target import FlatTarget, Part
+from apr.storage.base import Storage
+
+MAX_HEADER_SIZE = 100_000_000  # as in the safetensors library
+_LENGTH_SIZE = 8
+_LONGEST_ENTRY = 1 << 16
+_STRINGS = "__metadata__"
+_OURS = "apr"  # the key, among the strings, of the JSON that holds what strings cannot
+_STAMPS = ("created_at", "aprender_version")
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def open_safetensors(storage: Storage, access: Access) -> Source:
+    header_size = int.from_bytes(storage.read(0, _LENGTH_SIZE), "little")
+    check_limit("the safetensors header's size in bytes", header_size, MAX_HEADER_SIZE)
+    entries, strings = _parse_header(storage.read(_LENGTH_SIZE, header_size))
+    base = _LENGTH_SIZE + header_size
+    _check_coverage(entries, base, storage.size)
+    metadata, exact = _metadata_of(strings)
+    tensors = {}
+    for name, entry in entries.items():
+        start, stop = entry.data_offsets
+        check_name(name)
+        with located(f"tensor {name!r}"):
+            check_shape(entry.dtype, entry.shape, stop - start)
+        data = StoredData(storage, base + start, stop - start)
+        tensors[name] = Tensor(entry.dtype, entry.shape, data, exact=name in exact)
+    return Source(
+        name=storage.name, format="safetensors", tensors=tensors, metadata=metadata, storages=[storage]
+    )
+
+
+def _parse_header(header: bytes) -> tuple[dict[str, _Entry], dict[str, str]]:
+    check_limit("the safetensors header's number of keys", header.count(b'":'), 8 * MAX_ENTRIES)
+    name = None
+    try:
+        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        strings = msgspec.json.decode(raw.pop(_STRINGS, b"{}"), type=dict[str, str] | None)
+        check_limit("the number of tensors", len(raw), MAX_ENTRIES)
+        entries, decode = {}, msgspec.json.Decoder(_Entry).decode
+        for name, text in raw.items():
+            check_limit("the size in bytes of a tensor's description", len(text), _LONGEST_ENTRY)
+            entries[name] = decode(text)
+    except RecursionError:
+        raise LimitError("its safetensors header is nested too deep") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        where = "" if name is None else f" at tensor {name!r}"
+        raise FormatError(f"its safetensors header is malformed{where}: {error}") from None
+    return entries, strings or {}
+
+
+def _check_coverage(entries: Mapping[str, _Entry], base: int, file_size: int) -> None:
+    """The tensors must account for every byte, once."""
+    end = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        start, stop = entry.data_offsets
+        if start != end or stop < start:
+            raise FormatError(f"tensor {name!r} lies at {start:,} to {stop:,}, but should start at {end:,}")
+        end = stop
+    if base + end != file_size:
+        fault = "cut short" if file_size < base + end else "too long"
+        raise FormatError(
+            f"the file is {fault}: expected {base + end:,} bytes, found {file_size:,}. Copy or download it again"
+        )
+
+
+def _metadata_of(strings: dict[str, str]) -> tuple[Metadata, set[str]]:
+    try:
+        ours = parse_json(strings[_OURS], "apr's metadata")
+        metadata, exact = Metadata.from_dict(ours["metadata"]), set(ours["exact"])
+    except (AprError, KeyError, TypeError):  # Then the key, if it is there, is someone else's.
+        return Metadata(custom=dict(strings)), set()
+    others = {key: value for key, value in strings.items() if key != _OURS}
+    return replace(metadata, custom=others | metadata.custom), exact
+
+
+def strings_of(source: Source) -> dict[str, str]:
+    """The metadata as strings: those under `custom` as they are, and all else as JSON under one key."""
+    import json
+
+    mapping: dict[str, Any] = source.metadata.to_dict()
+    custom = mapping.pop("custom", {})
+    strings = {key: value for key, value in custom.items() if isinstance(value, str) and key != _OURS}
+    if rest := {key: value for key, value in custom.items() if key not in strings}:
+        mapping["custom"] = rest
+    exact = [name for name, tensor in source.tensors.items() if tensor.exact]
+    if exact or mapping.keys() - _STAMPS:
+        strings[_OURS] = json.dumps({"metadata": mapping, "exact": exact}, sort_keys=True)
+    return dict(sorted(strings.items()))
+
+
+def safetensors_parts(tensors: Mapping[str, Tensor], strings: Mapping[str, str]) -> list[Part]:
+    if _STRINGS in tensors:
+        raise UnsupportedError(f"safetensors keeps the name {_STRINGS!r} for itself")
+    # Nothing may lie between tensors, so only the widest first leaves them all aligned.
+    stored = sorted(tensors, key=lambda name: -_width(tensors[name].dtype))
+    offsets, end = {}, 0
+    for name in stored:
+        offsets[name] = (end, end := end + tensors[name].data.size)
+    entries = {name: _Entry(tensor.dtype, tensor.shape, offsets[name]) for name, tensor in tensors.items()}
+    header = msgspec.json.encode({_STRINGS: dict(strings), **entries} if strings else entries)
+    header += b" " * (-len(header) % _LENGTH_SIZE)
+    check_limit("the safetensors header's size in bytes", len(header), MAX_HEADER_SIZE)
+    return [len(header).to_bytes(_LENGTH_SIZE, "little") + header, *(tensors[name].data for name in stored)]
+
+
+def _width(dtype: str) -> int:
+    return DTYPES[dtype].block_bytes if dtype in DTYPES else 1
+
+
+def safetensors_type(name: str, chosen: str, dtype: object) -> str:
+    """The type that a safetensors file gives a tensor: a block type is dequantized to `dtype`."""
+    if chosen in DTYPES and DTYPES[chosen].quantized:
+        return float_dtype(dtype or "float32").name
+    if chosen == "C128" or (chosen not in DTYPES and not re.match(r"F\d", chosen)):
+        raise UnsupportedError(f"tensor {name!r} is {chosen!r}, which safetensors cannot hold")
+    return chosen
+
+
+class SafetensorsTarget(FlatTarget):
+    name = "safetensors"
+
+    def prepare(self, source: Source) -> Source:
+        if not source.files:
+            return source
+        note = f"safetensors holds no attached files, so {', '.join(source.files)} stayed behind; a folder keeps them"
+        return replace(source, files={}, notes=[*source.notes, note])
+
+    def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
+        return safetensors_type(name, chosen, self.options.get("dtype"))
+
+    def parts(self, source: Source) -> Sequence[Part]:
+        return safetensors_parts(source.tensors, strings_of(source))

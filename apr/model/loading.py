@@ -1,0 +1,121 @@
+"""Turning tensors of a source into arrays: views of the file where it allows, else filled in parallel."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from apr.constants import KIB
+from apr.dtypes import DTYPES, DType
+from apr.errors import located
+from apr.model.arrays import Array
+from apr.model.data import Data
+from apr.model.job import Job, Task
+from apr.model.recoded import recoded
+from apr.model.source import Source, Tensor
+from apr.quant.arrays import numpy_dtype
+from apr.quant.tensor import QuantizedTensor
+from apr.storage.pages import allocate
+
+_SMALL = 64 * KIB
+_WORTH_HUGE_PAGES = 2048 * KIB
+
+
+class Request(NamedTuple):
+    """A range of bytes, and the array that it makes."""
+
+    data: Data
+    start: int
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.dtype.nbytes(self.shape)
+
+
+def request_for(source: Source, name: str, dtype: DType | None, rows: range | None = None) -> Request:
+    """Tensor `name` or some consecutive rows of it, dequantized or cast to `dtype` if it is floating."""
+    tensor: Tensor = source.tensors[name]
+    if tensor.dtype not in DTYPES:
+        with located(f"{source.name}: tensor {name!r}"):
+            tensor.decodable_type()
+    stored = DTYPES[tensor.dtype]
+    if dtype is not None and (stored.floating or stored.quantized):
+        tensor, stored = recoded(tensor, dtype.name, f"{source.name}: tensor {name!r}"), dtype
+    if rows is None:
+        return Request(tensor.data, 0, stored, tensor.shape)
+    start, shape = (rows.start, *tensor.shape[1:]), (len(rows), *tensor.shape[1:])
+    if not (stored.fits(start) and stored.fits(shape)):
+        raise ValueError(
+            f"these elements of {name!r} are not whole {stored.name} blocks; pass dtype='float32'"
+        )
+    return Request(tensor.data, stored.nbytes(start), stored, shape)
+
+
+def load_all(
+    source: Source, dtype: DType | None, job: Job, *, mapped: bool, writable: bool
+) -> dict[str, Array]:
+    """Every tensor, in order. An alias gives the same array as its tensor, and an exact one is never cast."""
+    own: Mapping[str, Tensor] = {
+        name: tensor for name, tensor in source.tensors.items() if tensor.alias is None
+    }
+    source.allow_decoding(sum(tensor.data.size for tensor in own.values()))
+    requests = [
+        request_for(source, name, None if tensor.exact and _is_plain(tensor) else dtype)
+        for name, tensor in own.items()
+    ]
+    arrays = dict(zip(own, fulfil(requests, job, mapped=mapped, writable=writable), strict=True))
+    return {name: arrays[tensor.alias or name] for name, tensor in source.tensors.items()}
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.dtype in DTYPES and not DTYPES[tensor.dtype].quantized
+
+
+def fulfil(requests: Sequence[Request], job: Job, *, mapped: bool, writable: bool) -> list[Array]:
+    views = [_view(request) if mapped else None for request in requests]
+    sizes = [request.stop - request.start for request in requests]
+    fresh = iter(_buffers([size for size, view in zip(sizes, views, strict=True) if view is None]))
+    buffers = [next(fresh) if view is None else view for view in views]
+    for request in requests:
+        request.data.expect(request.start, request.stop)
+    tasks = (
+        Task((request, buffer if view is None else None), *span)
+        for request, buffer, view in zip(requests, buffers, views, strict=True)
+        for span in request.data.pieces(request.start, request.stop)
+    )
+    job.run(tasks, sum(sizes), _fill_or_check)
+    return [
+        _as_array(buffer if writable else buffer.toreadonly(), request)
+        for request, buffer in zip(requests, buffers, strict=True)
+    ]
+
+
+def _view(request: Request) -> memoryview | None:
+    view = request.data.view(request.start, request.stop)
+    if view is None or request.dtype.quantized:
+        return view
+    return view if np.frombuffer(view, numpy_dtype(request.dtype)).flags.aligned else None
+
+
+def _buffers(sizes: Sequence[int]) -> list[memoryview]:
+    large = [size for size in sizes if size > _SMALL]
+    if sum(large) < _WORTH_HUGE_PAGES:
+        return [np.empty(size, np.uint8).data for size in sizes]
+    pages = iter(allocate(large))
+    return [next(pages) if size > _SMALL else np.empty(size, np.uint8).data for size in sizes]
+
+
+def _fill_or_check(task: Task) -> None:
+    request, buffer = task.subject
+    if buffer is None:
+        request.data.check(task.start, task.stop)
+    else:
+        request.data.read_into(task.start, buffer[task.start - request.start : task.stop - request.start])
+
+
+def _as_array(buffer: memoryview, request: Request) -> Array:
+    if request.dtype.quantized:
+        return QuantizedTensor(np.frombuffer(buffer, np.uint8), request.dtype.name, request.shape)
+    return np.frombuffer(buffer, numpy_dtype(request.dtype)).reshape(request.shape)

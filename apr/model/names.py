@@ -1,0 +1,47 @@
+"""The rules for tensors' names and attached files' paths."""
+
+import re
+from collections.abc import Iterable
+from itertools import pairwise
+
+from apr.constants import MAX_NAME_BYTES
+from apr.errors import FormatError, check_limit
+
+_FORBIDDEN_IN_PATH = re.compile(r"[\\:\x00-\x1f\x7f-\x9f]")
+
+
+def check_name(name: str, error: type[Exception] = FormatError) -> None:
+    """`error` is ValueError for a name from the caller."""
+    if not isinstance(name, str):
+        raise TypeError(f"a name must be a string, not {name!r:.60}")
+    try:
+        size = len(name.encode())
+    except UnicodeEncodeError:
+        raise error(f"the name {name!r} is not valid Unicode text") from None
+    if not size:
+        raise error("a name is empty")
+    if size > MAX_NAME_BYTES:
+        check_limit(f"the size in bytes of the name {name[:40]!r}...", size, MAX_NAME_BYTES)
+
+
+def check_path(path: str, error: type[Exception] = FormatError) -> None:
+    """Refuse a path that could leave its folder, or means something else on another system."""
+    check_name(path, error)
+    if _FORBIDDEN_IN_PATH.search(path) or {"", ".", ".."} & set(path.split("/")):
+        raise error(
+            f"the path {path!r} must be relative, with parts separated by '/', "
+            "and no empty, '.' or '..' part, backslash, colon or control character"
+        )
+
+
+def check_paths(paths: Iterable[str], error: type[Exception] = FormatError) -> None:
+    """Also refuse paths that would collide in a folder where letter case is ignored."""
+    keyed = []
+    for path in paths:
+        check_path(path, error)
+        # With the lowest character as the separator, what is in a folder sorts right after it.
+        keyed.append((path.casefold().replace("/", "\0") + "\0", path))
+    keyed.sort()
+    for (key, path), (next_key, next_path) in pairwise(keyed):
+        if next_key.startswith(key):
+            raise error(f"the paths {path!r} and {next_path!r} collide when letter case is ignored")

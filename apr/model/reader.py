@@ -1,0 +1,115 @@
+"""Reading a model one tensor at a time."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+from numpy.typing import DTypeLike
+
+from apr.dtypes import float_dtype
+from apr.metadata.core import Metadata
+from apr.model.arrays import Array
+from apr.model.info import ModelInfo
+from apr.model.loading import fulfil, request_for
+from apr.model.options import Access
+from apr.model.source import Source, Tensor
+
+
+class Reader(Mapping[str, Array]):
+    """An open model of any format, as `apr.open` returns it: a mapping that reads a tensor when asked.
+
+    Arrays are read-only, and views of the file where its layout allows; with `mmap=False` they are
+    writable copies. They stay valid after `close`. A Reader serves many threads, also after a fork.
+    """
+
+    def __init__(self, source: Source, access: Access) -> None:
+        self._source = source
+        self._access = access
+        self._closed = False
+
+    @cached_property
+    def info(self) -> ModelInfo:
+        """The model's description, as `apr.inspect` gives it."""
+        return self._source.info()
+
+    @property
+    def metadata(self) -> Metadata:
+        """The model's metadata."""
+        return self._source.metadata
+
+    @property
+    def files(self) -> list[str]:
+        """The paths of the attached files."""
+        return list(self._source.files)
+
+    def get_metadata(self, key: str, default: Any = None) -> Any:
+        """The value of a key of `metadata.custom`, or `default`."""
+        return self.metadata.custom.get(key, default)
+
+    def read_file(self, path: str) -> bytes:
+        """The bytes of an attached file."""
+        source = self._open_source()
+        if path not in source.files:
+            raise KeyError(f"{source.name} has no attached file {path!r}")
+        source.allow_decoding(source.files[path].size)
+        return source.files[path].read()
+
+    def read_tensor(self, name: str, *, rows: slice | None = None, dtype: DTypeLike | None = None) -> Array:
+        """A tensor, or a slice of its first axis. `dtype` dequantizes it, or casts it if it is floating."""
+        source, tensor = self._open_source(), self._tensor(name)
+        picked = span = None
+        size = tensor.data.size
+        if rows is not None:
+            if not isinstance(rows, slice):
+                raise TypeError(f"rows must be a slice, not {type(rows).__name__}")
+            if not tensor.shape:
+                raise ValueError(f"tensor {name!r} is a scalar, which has no rows")
+            picked = range(tensor.shape[0])[rows]
+            span = range(min(picked[0], picked[-1]), max(picked[0], picked[-1]) + 1) if picked else range(0)
+            size = size * len(span) // max(1, tensor.shape[0])
+        source.allow_decoding(size)
+        request = request_for(source, name, None if dtype is None else float_dtype(dtype), span)
+        mapped = self._access.mmap
+        [array] = fulfil([request], self._access.job, mapped=mapped, writable=not mapped)
+        return array[:: picked.step] if picked and picked.step != 1 else array
+
+    def close(self) -> None:
+        """Let go of the files. Arrays that were read stay valid."""
+        self._closed = True
+        self._source.close()
+
+    def _open_source(self) -> Source:
+        if self._closed:
+            raise ValueError(f"{self._source.name} is closed")
+        return self._source
+
+    def _tensor(self, name: str) -> Tensor:
+        try:
+            return self._source.tensors[name]
+        except KeyError:
+            raise KeyError(f"{self._source.name} has no tensor {name!r}") from None
+
+    def __getitem__(self, name: str) -> Array:
+        return self.read_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._source.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._source.tensors)
+
+    def __len__(self) -> int:
+        return len(self._source.tensors)
+
+    # A Mapping would compare every tensor.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Reader of {self._source.name!r}: {self._source.format}, {len(self)} tensors>"

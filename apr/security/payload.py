@@ -1,0 +1,66 @@
+"""The plain layout's encryption: one AES-256-GCM message, under a password or for one recipient."""
+
+import os
+
+from apr.errors import DecryptionError, FormatError
+from apr.security.keys import KEY_SIZE, Identity, Keyring, Protection
+from apr.security.primitives import (
+    NONCE_SIZE,
+    SALT_SIZE,
+    TAG_SIZE,
+    argon2id,
+    hkdf,
+    seal,
+    shared_secret,
+    unseal,
+)
+from apr.storage.base import Bytes
+
+_HINT_SIZE = 8  # of the recipient's key, to tell whom the file is for
+
+
+def _password_key(password: str, salt: bytes) -> bytes:
+    # As typed, without normalizing, and at the default cost of Rust's argon2.
+    return argon2id(password.encode(), salt, 19_456, 2)
+
+
+def _recipient_key(secret: bytes) -> bytes:
+    return hkdf(secret, None, b"apr-v1-encrypt")
+
+
+def encrypt_payload(payload: Bytes, protection: Protection) -> bytes:
+    if protection.password is not None:
+        prefix = os.urandom(SALT_SIZE)
+        key = _password_key(protection.password, prefix)
+    else:
+        (recipient,) = protection.recipients
+        ephemeral = Identity.generate()
+        secret = shared_secret(ephemeral, bytes(recipient))
+        if secret is None:
+            raise ValueError(f"the recipient {recipient.fingerprint} is not a usable X25519 key")
+        prefix, key = bytes(ephemeral.public_key) + bytes(recipient)[:_HINT_SIZE], _recipient_key(secret)
+    nonce = os.urandom(NONCE_SIZE)
+    return prefix + nonce + seal(key, nonce, payload)
+
+
+def decrypt_payload(stored: Bytes, keys: Keyring) -> bytes:
+    """Nothing in the file says which mode it uses, so each of the caller's keys is tried."""
+    view = memoryview(stored)
+    if len(view) < SALT_SIZE + NONCE_SIZE + TAG_SIZE:
+        raise FormatError(f"its payload of {len(view)} bytes is too short to be encrypted")
+    attempts = []
+    for identity in keys.identities:
+        if view[KEY_SIZE : KEY_SIZE + _HINT_SIZE] == bytes(identity.public_key)[:_HINT_SIZE]:
+            secret = shared_secret(identity, bytes(view[:KEY_SIZE]))
+            attempts += [(_recipient_key(secret), view[KEY_SIZE + _HINT_SIZE :])] if secret else []
+    if keys.password is not None:
+        attempts.append((_password_key(keys.password, bytes(view[:SALT_SIZE])), view[SALT_SIZE:]))
+    for key, rest in attempts:
+        if (
+            len(rest) >= NONCE_SIZE
+            and (plain := unseal(key, bytes(rest[:NONCE_SIZE]), rest[NONCE_SIZE:])) is not None
+        ):
+            return plain
+    if keys.password is not None:
+        raise DecryptionError("the password is wrong, or the file is for a recipient, or it was altered")
+    raise DecryptionError("it is encrypted for another identity or by a password, or it was altered")
