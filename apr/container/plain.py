@@ -1,0 +1,207 @@
+"""The plain layout: one value, compressed, encrypted and signed as a whole."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+
+from apr.constants import HEADER_SIZE, MAX_UNCOMPRESSED_SIZE, PLAIN_VERSION, Compression, Flags
+from apr.container.front import trailer_size
+from apr.container.header import metadata_flags, pack_header, parse_header
+from apr.container.whole import CheckedData, FileChecksum, check_length, compress, decompress, whole_of
+from apr.errors import SignatureError, check_limit, located
+from apr.metadata.core import Metadata
+from apr.metadata.values import pack_map, unpack_map
+from apr.model.data import Data, in_memory
+from apr.model.info import Envelope, Header
+from apr.model.job import Job
+from apr.model.options import Access, SaveOptions, parse_compression
+from apr.model.source import Source
+from apr.model.target import FlatTarget, Part, write_parts
+from apr.security.keys import Keyring, Protection, SigningKey
+from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature, sign
+from apr.storage.base import Bytes, MemoryStorage, Storage
+from apr.storage.local import LocalFile
+from apr.storage.sinks import AtomicFile
+
+
+class _File:
+    """The parts of a plain file. With trusted keys, they come from the very bytes that were verified."""
+
+    def __init__(self, storage: Storage, access: Access) -> None:
+        self._parse(storage, access)
+        access.keys.check_protection(signed=self.signed, encrypted=self.encrypted)
+        if access.keys.trust:
+            # The signature covers the whole payload, so this reads it all.
+            self._parse(MemoryStorage(storage.read(0, storage.size), storage.name), access)
+            self.checksum.require()
+            self.check_signature(access.keys)
+
+    def _parse(self, storage: Storage, access: Access) -> None:
+        self.storage = storage
+        self.header = header = parse_header(storage.read(0, HEADER_SIZE))
+        self.signed = bool(header.flags & Flags.SIGNED)
+        self.encrypted = bool(header.flags & Flags.ENCRYPTED)
+        self.start = HEADER_SIZE + header.metadata_size
+        check_length(storage, self.start + header.payload_size + trailer_size(signed=self.signed))
+        self.checksum = FileChecksum(storage, access.job.threads, wanted=access.check)
+
+    def metadata(self) -> Metadata:
+        return Metadata.from_dict(unpack_map(self.storage.read(HEADER_SIZE, self.header.metadata_size)))
+
+    def signature(self) -> Signature:
+        return Signature(
+            self.storage.read(self.storage.size - trailer_size(signed=True), SIGNATURE_BLOCK_SIZE)
+        )
+
+    def check_signature(self, keys: Keyring) -> None:
+        self.signature().check(self.storage.read(0, self.start + self.header.payload_size), keys.trust)
+
+    def stored(self) -> Bytes:
+        return whole_of(CheckedData(self.checksum, self.start, self.header.payload_size))
+
+
+class _Payload(Data):
+    """The decoded payload, made when it is first read."""
+
+    def __init__(self, file: _File, decrypted: bytes | None) -> None:
+        self.size = file.header.uncompressed_size
+        self._file = file
+        self._decrypted = decrypted
+        self._decoded: Data | None = None
+        self._lock = threading.Lock()
+
+    def decoded(self) -> Data:
+        with self._lock, located(self._file.storage.name):
+            if self._decoded is None:
+                packed = self._file.stored() if self._decrypted is None else self._decrypted
+                self._decoded = in_memory(decompress(packed, self._file.header.compression, self.size))
+                self._decrypted = None
+            return self._decoded
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        self.decoded().read_into(start, out)
+
+    def view(self, start: int, stop: int) -> memoryview | None:
+        return self.decoded().view(start, stop)
+
+
+def open_plain(storage: Storage, access: Access) -> Source:
+    """Without keys, this reads the header and the metadata, and nothing of the payload."""
+    file, decrypted = _File(storage, access), None
+    header, metadata = file.header, file.metadata()
+    if access.keys.decrypts:
+        from apr.security.payload import decrypt_payload
+
+        decrypted = decrypt_payload(file.stored(), access.keys)
+    payload, locked = _Payload(file, decrypted), file.encrypted and decrypted is None
+    return Source(
+        name=storage.name,
+        format="plain",
+        value=payload,
+        metadata=metadata,
+        model_type=header.model_type,
+        quality_score=header.quality_score or None,
+        envelope=Envelope(
+            header=header,
+            compression=header.compression,
+            checksummed=True,
+            signer=file.signature().signer.fingerprint if file.signed else None,
+            trusted=bool(access.keys.trust),
+            encryption="password or recipient" if file.encrypted else None,
+            locked=locked,
+        ),
+        storages=[storage],
+        audit=partial(_audit, file, None if locked else payload),
+    )
+
+
+def _audit(file: _File, payload: _Payload | None, job: Job) -> None:
+    file.checksum.check(job)
+    if file.signed:
+        with located(file.storage.name):
+            file.check_signature(Keyring())
+    if payload:
+        payload.decoded()
+
+
+def _assemble(header: Header, metadata: Metadata, stored: Bytes, signer: SigningKey | None) -> Sequence[Part]:
+    """The file up to its CRC32. Of the header's flags, those that its parts imply are set anew."""
+    packed = pack_map(metadata.to_dict())
+    flags = header.flags & ~(Flags.SIGNED | Flags.LICENSED | Flags.HAS_MODEL_CARD) | metadata_flags(metadata)
+    flags |= Flags.SIGNED if signer else 0
+    front = (
+        pack_header(header._replace(metadata_size=len(packed), payload_size=len(stored), flags=flags))
+        + packed
+    )
+    return [front, in_memory(stored), sign(front + stored, signer) if signer else b""]
+
+
+class PlainTarget(FlatTarget):
+    name = "the plain layout"
+    holds = frozenset({"model_type", "quality_score", "compression", "sign", "password", "recipients"})
+    ends_with_crc = True
+
+    def __init__(self, options: SaveOptions) -> None:
+        super().__init__(options)
+        self._compression = parse_compression(options.get("compression"), Compression.ZSTD)
+        self._protection = Protection.of(
+            options.get("sign"), options.get("password"), options.get("recipients")
+        )
+        if len(self._protection.recipients) > 1:
+            raise ValueError(f"the plain layout has one recipient, not {len(self._protection.recipients)}")
+
+    def prepare(self, source: Source) -> Source:
+        check_limit("the payload's size in bytes", _value_of(source).size, MAX_UNCOMPRESSED_SIZE)
+        return source
+
+    def size(self, source: Source) -> int | None:
+        return super().size(source) if self._compression is Compression.NONE else None
+
+    def parts(self, source: Source) -> Sequence[Part]:
+        value = _value_of(source)
+        stored = compress(whole_of(value), self._compression)
+        if self._protection.encrypts:
+            from apr.security.payload import encrypt_payload
+
+            stored = encrypt_payload(stored, self._protection)
+        header = Header(
+            PLAIN_VERSION,
+            source.model_type,
+            metadata_size=0,
+            uncompressed_size=value.size,
+            compression=self._compression,
+            flags=Flags.ENCRYPTED if self._protection.encrypts else Flags(0),
+            quality_score=source.quality_score or 0,
+        )
+        return _assemble(header, source.metadata, stored, self._protection.signer)
+
+
+def _value_of(source: Source) -> Data:
+    if source.value is None:
+        raise ValueError("the plain layout holds a dataclass or bytes, not tensors; choose another layout")
+    return source.value
+
+
+def edit_plain(
+    path: str,
+    access: Access,
+    *,
+    metadata: Metadata | None = None,
+    signer: SigningKey | None = None,
+    drop_signature: bool = False,
+) -> None:
+    """Replace the file at `path`, with its payload copied as stored, so an encrypted one needs no key."""
+    with located(path), closing(LocalFile(path, mmap=access.mmap)) as storage:
+        file = _File(storage, access)
+        file.checksum.check(Job(access.job.threads))
+        if file.signed:
+            if signer is None and not drop_signature:
+                raise SignatureError(
+                    "it is signed, and a change breaks the signature: "
+                    "sign it again with --sign KEY, or pass --drop-signature"
+                )
+            file.check_signature(access.keys)  # Or a new signature would vouch for an alteration.
+        parts = _assemble(file.header, metadata or file.metadata(), file.stored(), signer)
+        with AtomicFile(path, sync=True) as sink:
+            write_parts(parts, sink, access.job, end_with_crc=True)

@@ -1,0 +1,134 @@
+"""For the layouts that checksum and compress a file as one piece: plain, APR1 and v2."""
+
+import struct
+import threading
+from typing import Any
+
+from apr import _kernels
+from apr.constants import CRC_SIZE, MAX_UNCOMPRESSED_SIZE, MIB, Compression
+from apr.container import codecs
+from apr.container.front import damaged
+from apr.errors import FormatError, located
+from apr.model.data import Data, StoredData
+from apr.model.job import Job, Task
+from apr.storage.base import Bytes, Storage
+from apr.storage.pages import allocate
+
+U32 = struct.Struct("<I")
+_ZSTD_LEVELS = {Compression.ZSTD: 3, Compression.ZSTD_MAX: 19}
+
+
+class FileChecksum:
+    """The CRC32 at the end of a file, checked once, when the first of its data is needed."""
+
+    def __init__(self, storage: Storage, threads: int, *, wanted: bool = True) -> None:
+        self.storage = storage
+        self._threads = threads
+        self._pending = wanted
+        self._lock = threading.Lock()
+
+    def require(self) -> None:
+        if self._pending:
+            with self._lock:
+                if self._pending:
+                    self.check(Job(self._threads))
+
+    def check(self, job: Job) -> None:
+        """Check it now, wanted or not."""
+        with located(self.storage.name):
+            covered = StoredData(self.storage, 0, self.storage.size - CRC_SIZE)
+            crc = 0
+
+            def crc_of(task: Task) -> int:
+                with covered.borrow(task.start, task.stop) as piece:
+                    return _kernels.crc32(piece)
+
+            def combine(task: Task, piece_crc: int) -> None:
+                nonlocal crc
+                crc = _kernels.crc32_combine(crc, piece_crc, task.stop - task.start)
+
+            covered.expect(0, covered.size)
+            job.run((Task(covered, *span) for span in covered.pieces()), covered.size, crc_of, combine)
+            (stored,) = U32.unpack(self.storage.read(covered.size, CRC_SIZE))
+            if crc != stored:
+                raise damaged("the file", stored, crc)
+        self._pending = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.require()  # here, and not once by each worker
+        return {"storage": self.storage, "_threads": self._threads, "_pending": False}
+
+
+class CheckedData(StoredData):
+    """A range of a file, handed out only once the whole file's checksum has passed."""
+
+    def __init__(self, checksum: FileChecksum, offset: int, size: int) -> None:
+        super().__init__(checksum.storage, offset, size)
+        self._checksum = checksum
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        self._checksum.require()
+        super().read_into(start, out)
+
+    def check(self, start: int, stop: int) -> None:
+        self._checksum.require()
+
+
+def check_length(storage: Storage, expected: int) -> None:
+    storage.check_range(0, expected)
+    if storage.size > expected:
+        raise FormatError(f"the file is too long: expected {expected:,} bytes, found {storage.size:,}")
+
+
+def whole_of(data: Data) -> memoryview:
+    """All the checked bytes in one lasting piece, copied only if they must be."""
+    view = data.view(0, data.size)
+    if view is not None:
+        data.check(0, data.size)
+        return view
+    view = allocate([data.size])[0] if data.size > MIB else memoryview(bytearray(data.size))
+    data.expect(0, data.size)
+    data.read_into(0, view)
+    return view
+
+
+def compress(data: Bytes, compression: Compression) -> Bytes:
+    """One zstd frame, or the size and then one LZ4 block."""
+    if compression is Compression.NONE:
+        return data
+    if compression is Compression.LZ4:
+        import lz4.block
+
+        block: bytes = lz4.block.compress(data)
+        return block
+    import zstandard
+
+    return zstandard.ZstdCompressor(level=_ZSTD_LEVELS[compression]).compress(data)
+
+
+def decompress(data: Bytes, compression: Compression, size: int) -> Bytes:
+    """Exactly `size` bytes, a number that the caller has held to its limit. No more are ever decoded."""
+    packed = memoryview(data)
+    if compression is Compression.NONE:
+        _check_size(len(packed), size)
+        return data
+    if compression is Compression.LZ4:
+        _check_size(int.from_bytes(packed[: U32.size], "little"), size)
+        codec, packed = codecs.Codec.LZ4, packed[U32.size :]
+    else:
+        codec = codecs.Codec.ZSTD
+    if not size:
+        return b""
+    (out,) = allocate([size])
+    codecs.decompress(codec, packed, out)
+    return out
+
+
+def _check_size(found: int, size: int) -> None:
+    if found != size:
+        raise FormatError(f"its payload should decode to {size:,} bytes, not {found:,}")
+
+
+def decoded_limit(max_size: int | None) -> int:
+    """The most that a file compressed as one piece may decode to."""
+    return MAX_UNCOMPRESSED_SIZE if max_size is None else min(max_size, MAX_UNCOMPRESSED_SIZE)

@@ -1,0 +1,193 @@
+"""APR1: JSON metadata and float32 tensors, perhaps inside the compressed APR2 wrapper."""
+
+import struct
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from apr.constants import CRC_SIZE, MAX_ENTRIES, MAX_TABLE_SIZE, MAX_UNCOMPRESSED_SIZE, Compression
+from apr.container.whole import (
+    CheckedData,
+    FileChecksum,
+    check_length,
+    compress,
+    decoded_limit,
+    decompress,
+    whole_of,
+)
+from apr.dtypes import DTYPES, find_dtype
+from apr.errors import FormatError, LimitError, UnsupportedError, check_limit, located
+from apr.formats.json_metadata import checked_dict, from_object, read_object, to_object
+from apr.metadata.core import Metadata
+from apr.model.data import StoredData, in_memory
+from apr.model.info import Envelope
+from apr.model.job import Job
+from apr.model.names import check_name
+from apr.model.options import Access, SaveOptions, parse_compression
+from apr.model.source import Source, Tensor, check_shape
+from apr.model.target import FlatTarget, Part, size_of, write_parts
+from apr.storage.base import MemoryStorage, Storage
+from apr.storage.local import LocalFile
+from apr.storage.sinks import Destination, MemorySink, open_sink
+
+MAGIC = b"APR1"
+WRAPPER_MAGIC = b"APR2"
+_START = struct.Struct("<4sI")
+_INDEX_START = struct.Struct("<II")
+_WRAPPER = struct.Struct("<4sBI")
+_METHODS = (Compression.NONE, Compression.LZ4, Compression.ZSTD)
+
+
+class _Entry(msgspec.Struct):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+
+def open_apr1(storage: Storage, access: Access) -> Source:
+    return _open(storage, access)[0]
+
+
+def _open(storage: Storage, access: Access) -> tuple[Source, CheckedData]:
+    """The source, and the file's bytes from the end of its metadata to its CRC32."""
+    access.keys.check_protection(signed=False, encrypted=False)
+    inner, compression = _unwrap(storage, access)
+    magic, metadata_size = _START.unpack(inner.read(0, _START.size))
+    if magic != MAGIC:
+        raise FormatError(f"its APR2 wrapper holds no APR1 file, but data that starts with {magic!r}")
+    metadata, exact = from_object(read_object(inner, _START.size, metadata_size), {})
+    index_start = _START.size + metadata_size
+    entries, data_start = _read_index(inner, index_start)
+    check_length(
+        inner, data_start + max((entry.offset + entry.size for entry in entries), default=0) + CRC_SIZE
+    )
+    checksum = FileChecksum(inner, access.job.threads, wanted=access.check)
+    if inner.size == data_start + CRC_SIZE:
+        checksum.require()  # No tensor will ask for it.
+    tensors = {}
+    for entry in entries:
+        check_name(entry.name)
+        with located(f"tensor {entry.name!r}"):
+            if entry.name in tensors or min(entry.offset, entry.size) < 0:
+                raise FormatError("it is listed twice, or has a negative offset or size")
+            dtype = known.name if (known := find_dtype(entry.dtype)) else entry.dtype
+            check_shape(dtype, entry.shape, entry.size)
+        data = CheckedData(checksum, data_start + entry.offset, entry.size)
+        tensors[entry.name] = Tensor(dtype, entry.shape, data, entry.name in exact)
+    source = Source(
+        name=storage.name,
+        format="apr1",
+        tensors=tensors,
+        metadata=metadata,
+        envelope=Envelope(compression=compression, checksummed=True),
+        storages=[storage],
+        audit=checksum.check,
+    )
+    return source, CheckedData(checksum, index_start, inner.size - CRC_SIZE - index_start)
+
+
+def _unwrap(storage: Storage, access: Access) -> tuple[Storage, Compression]:
+    if storage.read(0, len(MAGIC)) != WRAPPER_MAGIC:
+        return storage, Compression.NONE
+    _, method, size = _WRAPPER.unpack(storage.read(0, _WRAPPER.size))
+    if method >= len(_METHODS):
+        raise UnsupportedError(f"it starts like a compressed APR1 file, but with the unknown method {method}")
+    check_limit("its decoded size in bytes", size, decoded_limit(access.max_size))
+    packed = whole_of(StoredData(storage, _WRAPPER.size, storage.size - _WRAPPER.size))
+    return MemoryStorage(decompress(packed, _METHODS[method], size), storage.name), _METHODS[method]
+
+
+def _read_index(storage: Storage, start: int) -> tuple[list[_Entry], int]:
+    """The entries, and where the data starts."""
+    count, size = _INDEX_START.unpack(storage.read(start, _INDEX_START.size))
+    start += _INDEX_START.size
+    storage.check_range(start, size)
+    _check_index_limits(count, size)
+    try:
+        entries = msgspec.json.decode(storage.read(start, size) or b"[]", type=list[_Entry])
+    except RecursionError:
+        raise LimitError("its index is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise FormatError(f"its index is malformed: {error}") from None
+    if len(entries) != count:
+        raise FormatError(f"it declares {count:,} tensors, but its index lists {len(entries):,}")
+    return entries, start + size
+
+
+def _check_index_limits(count: int, size: int) -> None:
+    check_limit("the number of tensors", count, MAX_ENTRIES)
+    check_limit("the index's size in bytes", size, MAX_TABLE_SIZE)
+
+
+def _front(mapping: dict[str, Any], source: Source) -> bytes:
+    text = to_object({}, mapping.pop("custom", {}), mapping, source.tensors)
+    return _START.pack(MAGIC, len(text)) + text
+
+
+def _write(
+    parts: Sequence[Part], compression: Compression, destination: Destination, job: Job, *, sync: bool
+) -> int:
+    wrapped = compression is not Compression.NONE
+    if wrapped:
+        check_limit("a compressed APR1 file's decoded size", size_of(parts) + CRC_SIZE, MAX_UNCOMPRESSED_SIZE)
+        inner = MemorySink()
+        size = write_parts(parts, inner, job, end_with_crc=True)
+        method = _METHODS.index(Compression.LZ4 if compression is Compression.LZ4 else Compression.ZSTD)
+        parts, job = (
+            [_WRAPPER.pack(WRAPPER_MAGIC, method, size), in_memory(compress(inner.data, compression))],
+            Job(1),
+        )
+    with open_sink(destination, sync=sync) as sink:
+        return write_parts(parts, sink, job, end_with_crc=not wrapped)
+
+
+class Apr1Target(FlatTarget):
+    name = "the APR1 layout"
+    holds = frozenset({"compression"})
+    ends_with_crc = True
+
+    def __init__(self, options: SaveOptions) -> None:
+        super().__init__(options)
+        self._compression = parse_compression(options.get("compression"), Compression.NONE)
+
+    def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
+        dtype = DTYPES.get(chosen)
+        if chosen != "F32" and (
+            chosen != tensor.dtype or not dtype or not (dtype.quantized or dtype.floating) or chosen == "F64"
+        ):
+            raise ValueError(f"tensor {name!r} would be {chosen}, but the APR1 layout holds only F32")
+        return "F32"
+
+    def parts(self, source: Source) -> Sequence[Part]:
+        entries, offset = [], 0
+        for name, tensor in source.tensors.items():
+            entries.append(_Entry(name, tensor.dtype, tensor.shape, offset, tensor.data.size))
+            offset += tensor.data.size
+        index = msgspec.json.encode(entries)
+        _check_index_limits(len(entries), len(index))
+        mapping = checked_dict(source.metadata, "APR1")
+        given = self.options.get("metadata")
+        if mapping.keys() <= {"created_at", "custom"} and not getattr(given, "created_at", None):
+            mapping.pop("created_at", None)  # A date that nobody asked for is not worth a reserved key.
+        front = _front(mapping, source) + _INDEX_START.pack(len(entries), len(index)) + index
+        return [front, *(tensor.data for tensor in source.tensors.values())]
+
+    def size(self, source: Source) -> int | None:
+        size = super().size(source)
+        return size if self._compression is Compression.NONE else None
+
+    def write(self, source: Source, destination: Destination, job: Job) -> int:
+        return _write(self.parts(source), self._compression, destination, job, sync=self.sync)
+
+
+def edit_apr1(path: str, access: Access, metadata: Metadata) -> None:
+    """Replace the metadata of the file at `path`, with its index and data copied as they are."""
+    with located(path), closing(LocalFile(path, mmap=access.mmap)) as storage:
+        source, rest = _open(storage, replace(access, check=True))
+        front = _front(checked_dict(metadata, "APR1"), source)
+        _write([front, rest], source.envelope.compression, path, access.job, sync=True)

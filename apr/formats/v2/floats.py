@@ -1,0 +1,90 @@
+"""The v2 types that only exist decoded, as float32: aprender's own Q4 and Q8, and blocks that span rows."""
+
+from abc import abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from apr.dtypes import DTYPES, DType
+from apr.model.data import Data
+from apr.quant.recode import recode
+
+Floats = NDArray[np.float32]
+_F32 = DTYPES["F32"]
+_SMALLEST_Q4_SCALE = np.float32(6.1e-5)
+
+
+class _Decoded(Data):
+    """Stored in groups of `group_bytes` after `skip` bytes. Each group gives `group_length` elements."""
+
+    unit = _F32.block_bytes
+
+    def __init__(
+        self, stored: Data, elements: int, group_length: int, group_bytes: int, skip: int = 0
+    ) -> None:
+        self.size = elements * self.unit
+        self._stored = stored
+        self._group_length = group_length
+        self._group_bytes = group_bytes
+        self._skip = skip
+
+    @abstractmethod
+    def _decode(self, groups: NDArray[np.uint8]) -> Floats:
+        """A row of at least `group_length` values for each row of bytes."""
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        if not len(out):
+            return
+        target = np.frombuffer(out, "<f4")
+        first, lead = divmod(start // self.unit, self._group_length)
+        count = -(-(lead + target.size) // self._group_length)
+        offset = self._skip + first * self._group_bytes
+        with (
+            self._stored.borrow(offset, offset + count * self._group_bytes) as stored,
+            np.errstate(all="ignore"),
+        ):
+            values = self._decode(np.frombuffer(stored, np.uint8).reshape(count, self._group_bytes))
+        target[:] = values[:, : self._group_length].reshape(-1)[lead : lead + target.size]
+
+
+class AprQ8(_Decoded):
+    """One float32 scale, then a signed byte for each element."""
+
+    def __init__(self, stored: Data, elements: int) -> None:
+        super().__init__(stored, elements, 1, 1, skip=self.unit)
+
+    def _decode(self, groups: NDArray[np.uint8]) -> Floats:
+        scale = np.empty(1, "<f4")
+        self._stored.read_into(0, scale.data.cast("B"))
+        return groups.view(np.int8).astype(np.float32) * scale
+
+
+class AprQ4(_Decoded):
+    """Blocks of a float16 scale and 32 nibbles. Unlike in Q4_0, neighbours share a byte."""
+
+    def __init__(self, stored: Data, elements: int) -> None:
+        super().__init__(stored, elements, 32, 18)
+
+    def _decode(self, groups: NDArray[np.uint8]) -> Floats:
+        scales = groups[:, :2].view("<f2").astype(np.float32)
+        scales[~np.isfinite(scales) | (np.abs(scales) < _SMALLEST_Q4_SCALE)] = 0
+        values = np.empty((len(groups), self._group_length), np.float32)
+        values[:, 0::2] = groups[:, 2:] & 15
+        values[:, 1::2] = groups[:, 2:] >> 4
+        values -= 8
+        values *= scales
+        return values
+
+
+class LooseBlocks(_Decoded):
+    """ggml's blocks over runs of `run` elements, each run padded to whole blocks."""
+
+    def __init__(self, stored: Data, elements: int, dtype: DType, run: int) -> None:
+        super().__init__(stored, elements, run, -(-run // dtype.block_length) * dtype.block_bytes)
+        self._dtype = dtype
+
+    def _decode(self, groups: NDArray[np.uint8]) -> Floats:
+        padded = self._group_bytes // self._dtype.block_bytes * self._dtype.block_length
+        values = np.empty((len(groups), padded), np.float32)
+        recode(groups.reshape(-1), self._dtype, values.reshape(-1).view(np.uint8), _F32, shape=values.shape)
+        return values

@@ -1,0 +1,91 @@
+"""v2's type codes. They were reassigned with no change of version, so a tensor's size picks among them."""
+
+import math
+
+from apr.dtypes import DTYPES
+from apr.errors import FormatError, UnsupportedError
+from apr.model.data import Data
+from apr.model.source import Tensor
+
+# What aprender's core reads, and so what is written.
+CODES = {
+    "F32": 0,
+    "F16": 1,
+    "F64": 3,
+    "I32": 4,
+    "I64": 5,
+    "I8": 6,
+    "U8": 7,
+    "Q4_K": 12,
+    "Q6_K": 14,
+    "BF16": 30,
+}
+
+_APR_Q4, _APR_Q8 = "aprender's Q4", "aprender's Q8"
+_CANDIDATES = {code: (name,) for name, code in CODES.items()} | {
+    2: ("BF16", "Q4_0"),
+    3: ("F64", "Q4_1"),
+    6: ("I8", "Q5_0"),
+    7: ("U8", "Q5_1"),
+    8: (_APR_Q4, "Q8_0"),
+    9: (_APR_Q8, "Q6_K"),
+    10: ("Q8_0",),
+    13: ("Q5_K",),
+    128: (_APR_Q4,),
+    129: (_APR_Q8,),
+}
+# The inference engine's converter gives code 0 to any type that it has no code for. Its early Q4_K
+# has the code and the size of aprender's Q4, so only the file's origin tells those two apart.
+_ENGINE_CANDIDATES = _CANDIDATES | {8: ("Q4_K", *_CANDIDATES[8])}
+_UNCODED = ("BF16", *(name for name, dtype in DTYPES.items() if dtype.quantized))
+
+
+def _size(kind: str, elements: int) -> int:
+    if kind == _APR_Q8:
+        return elements and 4 + elements
+    dtype = DTYPES["Q4_0" if kind == _APR_Q4 else kind]
+    return -(-elements // dtype.block_length) * dtype.block_bytes
+
+
+def as_tensor(code: int, shape: tuple[int, ...], stored: Data, *, from_engine: bool) -> Tensor:
+    """The tensor that an entry describes. `from_engine` says that the inference engine wrote the file."""
+    elements = math.prod(shape)
+    candidates = (_ENGINE_CANDIDATES if from_engine else _CANDIDATES).get(code)
+    if candidates is None:
+        raise UnsupportedError(f"its type code {code} is none that aprender is known to write")
+    if code == 8 and elements % 256:
+        candidates = _CANDIDATES[code]
+    if code == 0 and from_engine and stored.size != _size("F32", elements):
+        fitting = [
+            kind for kind in _UNCODED if DTYPES[kind].fits(shape) and _size(kind, elements) == stored.size
+        ]
+        if fitting:
+            return Tensor("_OR_".join(fitting), shape, stored)
+    if code == CODES["Q4_K"] and _is_row_padded(shape, stored.size):
+        if stored.size == _size("Q4_K", elements):
+            return Tensor("Q4_K_FLAT_OR_PADDED", shape, stored)
+        return _decoded("Q4_K", shape, stored, run=shape[1])
+    for kind in candidates:
+        if _size(kind, elements) == stored.size:
+            fits = kind in DTYPES and DTYPES[kind].fits(shape)
+            return Tensor(kind, shape, stored) if fits else _decoded(kind, shape, stored)
+    sizes = " or ".join(f"{_size(kind, elements):,} as {kind}" for kind in candidates)
+    raise FormatError(f"its shape {list(shape)} takes {sizes}, but it has {stored.size:,} bytes")
+
+
+def _is_row_padded(shape: tuple[int, ...], size: int) -> bool:
+    """Whether Q4_K data has the size of rows that were each extended to whole blocks."""
+    return (
+        len(shape) == 2 and shape[0] > 1 and shape[1] % 256 > 0 and size == shape[0] * _size("Q4_K", shape[1])
+    )
+
+
+def _decoded(kind: str, shape: tuple[int, ...], stored: Data, run: int | None = None) -> Tensor:
+    from apr.formats.v2.floats import AprQ4, AprQ8, LooseBlocks
+
+    elements = math.prod(shape)
+    if kind in DTYPES:
+        return Tensor(
+            "F32", shape, LooseBlocks(stored, elements, DTYPES[kind], run or DTYPES[kind].block_length)
+        )
+    return Tensor("F32", shape, (AprQ4 if kind == _APR_Q4 else AprQ8)(stored, elements))
