@@ -42,8 +42,9 @@ _VALUE = _LAYER + (
 _KEY = _LAYER + r"(?:attn_k|self_attn\.k_proj)\.weight"
 _DOWN = _LAYER + r"(?:ffn_down\w*|mlp\.(?:[\w.]*down_proj|c_proj|fc2|dense_4h_to_h))\.weight"
 _NEVER = (
-    r"(?:norm|position_embd|wpe|embed_positions|token_types|ffn_gate_inp|mlp\.gate|moe\.gate|router|conv1d)"
-    r"\.weight$"
+    r"(?:norm|position_embd|wpe|embed_positions|token_types|ffn_gate_inp|mlp\.gate|moe\.gate|router|conv1d\w*"
+    r"|shortconv\.conv|rope_freqs|attn_rel_b|time_mix_(?:first|[wvag]\d|decay_w\d|lerp_fused))\.weight$"
+    r"|altup|laurel|per_layer_model_proj|\.patch_embd|\.patch_merger"
 )
 
 _LAYERS_OF_70B = 80
@@ -58,6 +59,11 @@ def find_recipe(name: str) -> Recipe:
     return recipe
 
 
+def is_quantizable(name: str) -> bool:
+    """Whether llama-quantize would quantize a language model's matrix of this name."""
+    return name.endswith("weight") and not re.search(_NEVER, name)
+
+
 def mix(
     source: Source, recipe: Recipe, *, pure: bool, with_importance: bool, overridden: Container[str]
 ) -> dict[str, str | None] | None:
@@ -70,10 +76,7 @@ def mix(
     layer_numbers = {int(found[1]) for name in names if (found := re.match(_LAYER, name))}
     if not embeddings or not layer_numbers:
         return None
-    types = {
-        name: recipe.base if name.endswith("weight") and not re.search(_NEVER, name) else None
-        for name in names
-    }
+    types = {name: recipe.base if is_quantizable(name) else None for name in names}
     if pure:
         return types
 

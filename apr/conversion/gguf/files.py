@@ -1,0 +1,81 @@
+"""The config and tokenizer files of a Hugging Face model, as people really save them."""
+
+import codecs
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from apr.constants import MAX_FRONT_SIZE
+from apr.errors import FormatError, check_limit
+from apr.metadata.values import parse_json
+from apr.model.data import Data
+
+Shape = TypeVar("Shape")
+
+CONFIG = "config.json"
+_LARGEST_COUNT = (1 << 31) - 1
+_LARGEST_NUMBER = 3e38
+
+
+class Files:
+    """A source's attached files. `used` gathers those that were read."""
+
+    def __init__(self, files: Mapping[str, Data]) -> None:
+        self.paths = files.keys()
+        self.used: set[str] = set()
+        self._files = files
+
+    def read(self, path: str) -> bytes:
+        check_limit(f"the size of {path}", self._files[path].size, MAX_FRONT_SIZE)
+        self.used.add(path)
+        return self._files[path].read()
+
+    def text(self, path: str) -> str:
+        data = self.read(path)
+        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        try:
+            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError as error:
+            raise FormatError(f"{path} must be saved as UTF-8: {error}") from None
+
+    def json(self, path: str, shape: type[Shape]) -> Shape:
+        """A JSON file, checked against `shape`. A missing file counts as an empty object."""
+        import msgspec
+
+        try:
+            return msgspec.convert(parse_json(self.read(path), path) if path in self.paths else {}, shape)
+        except msgspec.ValidationError as error:
+            raise FormatError(f"{path} is not as expected: {error}") from None
+
+
+class Settings:
+    """An object in config.json. A setting that is null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
+        self.values = {
+            **(defaults or {}),
+            **{name: item for name, item in values.items() if item is not None},
+        }
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.values.get(name, default)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.get(name, default)
+        if value is None:
+            raise FormatError(f"{CONFIG} lacks {name!r}")
+        if type(value) not in (int, float) or not 0 < value < _LARGEST_NUMBER:
+            raise FormatError(f"{CONFIG}: {name!r} must be a positive, finite number, found {value!r:.60}")
+        return float(value)
+
+    def count(self, name: str, default: int | None = None) -> int:
+        value = self.number(name, default)
+        if value != math.floor(value) or value > _LARGEST_COUNT:
+            raise FormatError(f"{CONFIG}: {name!r} must be a whole number below 2^31, found {value}")
+        return int(value)
+
+    def section(self, name: str) -> dict[str, Any]:
+        value = self.get(name, {})
+        if not isinstance(value, dict):
+            raise FormatError(f"{CONFIG}: {name!r} must be an object, found {value!r:.60}")
+        return value
