@@ -69,7 +69,7 @@ def _source_of(model: object) -> Source:
     if isinstance(model, Mapping):
         return Source(name="<arrays>", format="memory", tensors=tensors_of(model))
     if isinstance(model, Bytes) or (dataclasses.is_dataclass(model) and not isinstance(model, type)):
-        from apr.container.plain import source_of_value
+        from apr.container.value import source_of_value
 
         return source_of_value(model)
     raise TypeError(
@@ -168,9 +168,9 @@ def _load(
                 f"found {model_type_name(source.model_type)}"
             )
         if source.value is not None:
-            from apr.container.plain import load_value
+            from apr.container.value import load_value
 
-            return load_value(source, into)
+            return load_value(source, source.value, into, type_checked=model_type is not None)
         if into is not None:
             raise ModelTypeError(f"{source.name}: it holds tensors, not one value, so load it without into=")
         mapped = map_above is not None and access.mmap and source.size > map_above

@@ -14,7 +14,7 @@ from apr.constants import VERSION
 from apr.errors import AprError
 
 # Each is the function of that name in apr/cli/<name>.py, imported only when it runs.
-COMMANDS = ("convert", "inspect", "verify", "diff", "keygen", "sign")
+COMMANDS = ("convert", "inspect", "verify", "diff", "keygen", "sign", "meta", "card")
 
 _BAD_FILE, _WRONG_USAGE, _SIGNALLED = 1, 2, 128
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
-from apr.constants import HEADER_SIZE, MAX_UNCOMPRESSED_SIZE, PLAIN_VERSION, Compression, Flags
+from apr.constants import HEADER_SIZE, PLAIN_VERSION, Compression, Flags
 from apr.container.front import trailer_size
 from apr.container.header import metadata_flags, pack_header, parse_header
 from apr.container.whole import CheckedData, FileChecksum, check_length, compress, decompress, whole_of
-from apr.errors import SignatureError, check_limit, located
+from apr.errors import SignatureError, located
 from apr.metadata.core import Metadata
 from apr.metadata.values import pack_map, unpack_map
 from apr.model.data import Data, in_memory
 from apr.model.info import Envelope, Header
 from apr.model.job import Job
-from apr.model.options import Access, SaveOptions, parse_compression
+from apr.model.options import Access, SaveOptions, given, parse_compression
 from apr.model.source import Source
 from apr.model.target import FlatTarget, Part, write_parts
 from apr.security.keys import Keyring, Protection, SigningKey
@@ -148,18 +148,16 @@ class PlainTarget(FlatTarget):
         self._protection = Protection.of(
             options.get("sign"), options.get("password"), options.get("recipients")
         )
+        if refused := sorted(given(options) & {"dtype", "exact"}):
+            raise ValueError(f"the plain layout holds no tensors, so it takes no {' or '.join(refused)}")
         if len(self._protection.recipients) > 1:
             raise ValueError(f"the plain layout has one recipient, not {len(self._protection.recipients)}")
-
-    def prepare(self, source: Source) -> Source:
-        check_limit("the payload's size in bytes", _value_of(source).size, MAX_UNCOMPRESSED_SIZE)
-        return source
 
     def size(self, source: Source) -> int | None:
         return super().size(source) if self._compression is Compression.NONE else None
 
     def parts(self, source: Source) -> Sequence[Part]:
-        value = _value_of(source)
+        value = source.value or in_memory(b"")
         stored = compress(whole_of(value), self._compression)
         if self._protection.encrypts:
             from apr.security.payload import encrypt_payload
@@ -175,12 +173,6 @@ class PlainTarget(FlatTarget):
             quality_score=source.quality_score or 0,
         )
         return _assemble(header, source.metadata, stored, self._protection.signer)
-
-
-def _value_of(source: Source) -> Data:
-    if source.value is None:
-        raise ValueError("the plain layout holds a dataclass or bytes, not tensors; choose another layout")
-    return source.value
 
 
 def edit_plain(

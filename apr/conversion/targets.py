@@ -13,6 +13,8 @@ from apr.storage.sinks import Destination
 _TARGETS = {
     "streamed": "apr.conversion.streamed:StreamedTarget",
     "plain": "apr.container.plain:PlainTarget",
+    "apr1": "apr.formats.apr1:Apr1Target",
+    "v2": "apr.formats.v2.writing:V2Target",
     "gguf": "apr.conversion.gguf.export:GgufTarget",
     "safetensors": "apr.formats.safetensors:SafetensorsTarget",
     "folder": "apr.conversion.folder:FolderTarget",

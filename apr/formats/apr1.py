@@ -18,9 +18,9 @@ from apr.container.whole import (
     decompress,
     whole_of,
 )
-from apr.dtypes import DTYPES, find_dtype
+from apr.dtypes import DTYPES, find_dtype, float_dtype
 from apr.errors import FormatError, LimitError, UnsupportedError, check_limit, located
-from apr.formats.json_metadata import checked_dict, from_object, read_object, to_object
+from apr.formats.json_metadata import checked_dict, from_object, read_object, to_object, without_extras
 from apr.metadata.core import Metadata
 from apr.model.data import StoredData, in_memory
 from apr.model.info import Envelope
@@ -40,6 +40,9 @@ _INDEX_START = struct.Struct("<II")
 _WRAPPER = struct.Struct("<4sBI")
 _METHODS = (Compression.NONE, Compression.LZ4, Compression.ZSTD)
 
+# The types whose every value is a float32.
+_WIDENED = {name for name, dtype in DTYPES.items() if dtype.quantized or dtype.floating} - {"F64"}
+
 
 class _Entry(msgspec.Struct):
     name: str
@@ -55,7 +58,6 @@ def open_apr1(storage: Storage, access: Access) -> Source:
 
 def _open(storage: Storage, access: Access) -> tuple[Source, CheckedData]:
     """The source, and the file's bytes from the end of its metadata to its CRC32."""
-    access.keys.check_protection(signed=False, encrypted=False)
     inner, compression = _unwrap(storage, access)
     magic, metadata_size = _START.unpack(inner.read(0, _START.size))
     if magic != MAGIC:
@@ -154,13 +156,18 @@ class Apr1Target(FlatTarget):
     def __init__(self, options: SaveOptions) -> None:
         super().__init__(options)
         self._compression = parse_compression(options.get("compression"), Compression.NONE)
+        if options.get("dtype") is not None and float_dtype(options["dtype"]).name != "F32":
+            raise ValueError(f"{self.name} holds only F32, not {options['dtype']}")
+
+    def prepare(self, source: Source) -> Source:
+        return without_extras(source, self.name, keeps_type=False)
 
     def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
-        dtype = DTYPES.get(chosen)
-        if chosen != "F32" and (
-            chosen != tensor.dtype or not dtype or not (dtype.quantized or dtype.floating) or chosen == "F64"
-        ):
-            raise ValueError(f"tensor {name!r} would be {chosen}, but the APR1 layout holds only F32")
+        if chosen != "F32" and (tensor.exact or chosen not in _WIDENED):
+            raise UnsupportedError(
+                f"tensor {name!r} is {'exact ' * tensor.exact}{chosen}, but {self.name} holds only F32; "
+                "choose another layout"
+            )
         return "F32"
 
     def parts(self, source: Source) -> Sequence[Part]:

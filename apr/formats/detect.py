@@ -23,6 +23,8 @@ _START_SIZE = 64
 _OPENERS = {
     "streamed": "apr.container.streamed:open_streamed",
     "plain": "apr.container.plain:open_plain",
+    "apr1": "apr.formats.apr1:open_apr1",
+    "v2": "apr.formats.v2.reading:open_v2",
     "gguf": "apr.formats.gguf:open_gguf",
     "safetensors": "apr.formats.safetensors:open_safetensors",
     "zip": "apr.formats.npz:open_zip",
@@ -101,6 +103,15 @@ def _admitted(source: Source, access: Access) -> Source:
 
 
 def _kind_of(start: bytes, name: str) -> str:
+    if start.startswith((b"APR2\2\0", b"APRN\2\0")):  # Early v2, unless its header's CRC32 says otherwise.
+        from apr.formats.v2.header import has_good_crc
+
+        if has_good_crc(start):
+            return "v2"
+    if start.startswith((b"APR1", b"APR2")):
+        return "apr1"
+    if start.startswith(b"APR\0"):
+        return "v2"
     if start.startswith(MAGIC):
         return "plain" if tuple(start[4:6]) == PLAIN_VERSION else "streamed"
     if start.startswith(b"GGUF"):

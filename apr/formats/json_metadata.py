@@ -5,15 +5,16 @@ Whatever else there is to keep goes under one reserved key, which aprender carri
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from apr.constants import MAX_METADATA_SIZE
+from apr.constants import MAX_METADATA_SIZE, ModelType
 from apr.errors import FormatError, check_limit
 from apr.metadata.core import Metadata
 from apr.metadata.values import check_stored, check_value, parse_json
-from apr.model.source import Tensor
+from apr.model.source import Source, Tensor
 from apr.storage.base import Storage
 
 RESERVED = "__apr__"
@@ -83,3 +84,14 @@ def to_object(
     )
     check_limit("the metadata's size in bytes", len(data), MAX_METADATA_SIZE)
     return data
+
+
+def without_extras(source: Source, layout: str, *, keeps_type: bool) -> Source:
+    """The source with a note for each thing that the JSON has no place for."""
+    lost = list(source.files)
+    if source.model_type != ModelType.CUSTOM and not keeps_type:
+        lost.append("the model type")
+    if source.quality_score:
+        lost.append("the quality score")
+    note = f"{layout} has no place for {', '.join(lost)}; a streamed file has"
+    return replace(source, files={}, notes=[*source.notes, note]) if lost else source

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from apr import _kernels
 from apr.container.front import damaged
-from apr.errors import UnsupportedError
+from apr.errors import FormatError, UnsupportedError
 
 MAGIC = b"APR\0"
 VERSION = (2, 0)
@@ -46,6 +46,11 @@ class Header(NamedTuple):
     def parse(cls, data: bytes) -> "Header":
         _, major, minor, *fields = _LAYOUT.unpack(data)
         header = cls(*fields)
+        if (major, minor) == (1, 0):
+            raise FormatError(
+                "it is not an aprender model, but another program's format that also starts with APR\\0 "
+                "(presentar's demos use it); apr cannot read it"
+            )
         if (major, minor) != VERSION:
             raise UnsupportedError(f"it is a v2 file of version {major}.{minor}, and only 2.0 is known")
         if header.crc and not has_good_crc(data):

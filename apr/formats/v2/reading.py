@@ -53,7 +53,6 @@ class File(NamedTuple):
 
 
 def read_file(storage: Storage, access: Access) -> File:
-    access.keys.check_protection(signed=False, encrypted=False)
     header = Header.parse(storage.read(0, SIZE))
     try:
         return _lay_out(storage, header, access, Compression.NONE)

@@ -1,8 +1,8 @@
 """Reading and writing auxiliary data, in the metadata or as a tensor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol, Self
+from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy as np
@@ -34,6 +34,10 @@ class Writable(Protocol):
     def set_metadata(self, key: str, value: Any, /) -> None: ...
 
     def add_tensor(self, name: str, array: Any, /, *, exact: bool) -> None: ...
+
+
+# A Writer cannot be read back, so this remembers what each was given.
+_written: WeakKeyDictionary[Writable, dict[str, Any]] = WeakKeyDictionary()
 
 
 class Part(ABC):
@@ -108,7 +112,7 @@ class Auxiliary:
                 raise ValueError(f"{type(part).__name__} is given twice")
             entries |= part._entries()
         check_all(entries.get)
-        self._entries: Mapping[str, Any] = entries
+        self._entries = entries
         self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, NDArray[Any]] = {}
         for key, value in entries.items():
@@ -123,16 +127,16 @@ class Auxiliary:
         return list(self.tensors)
 
     def write(self, writer: Writable) -> None:
-        """Add everything to a Writer, checked against what it already holds."""
-        earlier: Lookup = getattr(writer, "get_metadata", lambda _: None)
-        check_all(lambda key: self._entries[key] if key in self._entries else earlier(key))
-        for key, name in TENSOR_NAMES.items():
-            if name in self.tensors and earlier(key) is not None:
-                raise ValueError(f"{key!r} is already in the metadata, where it would hide tensor {name!r}")
+        """Add everything to a Writer, checked against the parts that it was given before."""
+        earlier = _written.setdefault(writer, {})
+        if repeated := [key for key in self._entries if key in earlier]:
+            raise ValueError(f"{repeated[0]!r} has already been written")
+        check_all((earlier | self._entries).get)
         for name, array in self.tensors.items():
             writer.add_tensor(name, array, exact=True)
         for key, value in self.metadata.items():
             writer.set_metadata(key, value)
+        earlier |= self._entries
 
 
 def _stored_size(value: Any) -> int:

@@ -1,0 +1,85 @@
+"""What the commands that change a file's metadata share."""
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import click
+
+from apr.cli.output import say, say_json
+from apr.cli.reading import EXISTING_FILE, Command, Reading
+from apr.container.edit import edit_streamed
+from apr.container.plain import edit_plain
+from apr.errors import UnsupportedError
+from apr.metadata.core import Metadata, stamped
+from apr.security.keys import SigningKey
+
+
+@dataclass(frozen=True)
+class Editing:
+    """What to do about a signature."""
+
+    signer: SigningKey | None
+    drop_signature: bool
+
+    def refuse_unless_editing(self) -> None:
+        if self.signer or self.drop_signature:
+            raise click.UsageError(
+                "--sign and --drop-signature go with a change; to only sign, use 'apr sign'"
+            )
+
+    def apply(
+        self, path: str, reading: Reading, change: Callable[[Metadata], Metadata], *, as_json: bool
+    ) -> None:
+        """Replace the metadata of the file at `path` by what `change` makes of it, and report that."""
+        if "://" in path and not os.path.exists(path):
+            raise UnsupportedError(f"{path}: only a local file can be changed")
+        source, access = reading.open(path, needs_key=False)
+        if source.envelope.locked and source.format == "streamed":
+            source.close()
+            source, access = reading.open(path, needs_key=True)
+        with closing(source):
+            metadata = change(source.metadata)
+        if source.format in ("streamed", "plain"):
+            # These must have a date and a writer, and keep the ones that they have.
+            complete = stamped(metadata)
+            complete = replace(
+                complete, aprender_version=metadata.aprender_version or complete.aprender_version
+            )
+            edit = edit_streamed if source.format == "streamed" else edit_plain
+            edit(path, access, metadata=complete, signer=self.signer, drop_signature=self.drop_signature)
+        elif source.format not in ("apr1", "v2"):
+            raise UnsupportedError(
+                f"{path}: only .apr files can be changed, not {source.format}; convert it first"
+            )
+        elif self.signer:
+            raise ValueError(f"{path}: the {source.format} layout cannot hold a signature")
+        else:
+            from apr.formats.apr1 import edit_apr1
+            from apr.formats.v2.writing import edit_v2
+
+            (edit_apr1 if source.format == "apr1" else edit_v2)(path, access, metadata)
+        signer = self.signer.public_key.fingerprint if self.signer else None
+        if as_json:
+            say_json({"name": path, "signer": signer, "metadata": metadata.to_dict()})
+        elif signer:
+            say(f"{path}: changed, and signed by {signer}")
+        else:
+            say(f"{path}: changed" + ", and no longer signed" * source.envelope.signed)
+
+
+def editing_flags(command: Command) -> Command:
+    """Give a command --sign and --drop-signature, as one `editing` argument."""
+
+    @click.option("--sign", metavar="KEY", type=EXISTING_FILE, help="Sign the changed file with this key.")
+    @click.option("--drop-signature", is_flag=True, help="Change a signed file, and leave it unsigned.")
+    @functools.wraps(command)
+    def with_editing(sign: str | None, drop_signature: bool, **rest: Any) -> Any:
+        if sign and drop_signature:
+            raise click.UsageError("--sign and --drop-signature contradict each other")
+        return command(editing=Editing(SigningKey.load(sign) if sign else None, drop_signature), **rest)
+
+    return with_editing

@@ -1,0 +1,87 @@
+"""apr meta"""
+
+from contextlib import closing
+from typing import Any
+
+import click
+
+from apr.cli.editing import Editing, editing_flags
+from apr.cli.output import say_json
+from apr.cli.reading import Reading, json_flag, reading_flags
+from apr.errors import AprError, FormatError
+from apr.metadata.core import Metadata
+from apr.metadata.paths import Place, assign, find
+from apr.metadata.values import parse_json
+
+
+@click.command(short_help="Print or change a model's metadata.")
+@click.argument("path")
+@click.argument("key", required=False)
+@click.option("--set", "settings", metavar="KEY=JSON", multiple=True, help="Set a key. Repeatable.")
+@click.option("--unset", "removals", metavar="KEY", multiple=True, help="Remove a key. Repeatable.")
+@editing_flags
+@reading_flags
+@json_flag
+def meta(
+    path: str,
+    key: str | None,
+    *,
+    settings: tuple[str, ...],
+    removals: tuple[str, ...],
+    editing: Editing,
+    reading: Reading,
+    as_json: bool,
+) -> None:
+    """Print a model's metadata, or one KEY of it, as JSON. Or change it, with tensors copied as stored.
+
+    A key is a path with dots, such as license.tier. Keys of your own are under `custom`, which you may omit.
+
+    \b
+      apr meta model.apr --set 'model_name="pets"' --set metrics.f1=0.9 --unset threshold
+    """
+    if not (settings or removals):
+        editing.refuse_unless_editing()
+        with closing(reading.open(path, needs_key=False)[0]) as source:
+            mapping = source.metadata.to_dict()
+        inner, last = ({"": mapping}, "") if key is None else _existing(mapping, key, path)
+        say_json(inner[last])
+        return
+    if key is not None:
+        raise click.UsageError("give a KEY to print, or --set and --unset, not both")
+    values = [_parse_setting(setting) for setting in settings]
+
+    def change(metadata: Metadata) -> Metadata:
+        mapping = metadata.to_dict()
+        for name in removals:
+            inner, last = _existing(mapping, name, path)
+            del inner[last]
+        for name, value in values:
+            assign(mapping, name, value)
+        try:
+            return Metadata.from_dict(mapping)
+        except FormatError as error:
+            raise ValueError(f"{path} is unchanged, since that would give {error}") from None
+
+    editing.apply(path, reading, change, as_json=as_json)
+
+
+def _as_utf8(argument: str) -> str:
+    """Under an ASCII locale, Python hands over the bytes of other letters as surrogates."""
+    return argument.encode(errors="surrogateescape").decode()
+
+
+def _existing(mapping: dict[str, Any], key: str, path: str) -> Place:
+    place = find(mapping, _as_utf8(key))
+    if place is None:
+        raise AprError(f"{path}: its metadata has no key {key!r}")
+    return place
+
+
+def _parse_setting(setting: str) -> tuple[str, Any]:
+    key, equals, text = _as_utf8(setting).partition("=")
+    if not (key and equals):
+        raise click.UsageError(f"--set takes KEY=JSON, not {setting!r}")
+    try:
+        return key, parse_json(text, f"the value of {key}")
+    except FormatError as error:
+        raise ValueError(f"""{error}. A string needs quotes, as in --set '{key}="text"'""") from None

@@ -1,0 +1,37 @@
+"""A dataclass or bytes as the plain layout's payload, and back."""
+
+from dataclasses import is_dataclass
+from typing import Any
+
+from apr.constants import MAX_UNCOMPRESSED_SIZE, ModelType, model_type_name
+from apr.container import bincode
+from apr.container.whole import whole_of
+from apr.errors import ModelTypeError, check_limit, located
+from apr.model.data import Data, in_memory
+from apr.model.source import Source
+from apr.storage.base import Bytes
+
+
+def _declared_type(kind: object) -> int | None:
+    model_type = getattr(kind, "model_type", None) if is_dataclass(kind) else None
+    return model_type if isinstance(model_type, ModelType) else None
+
+
+def source_of_value(value: object) -> Source:
+    payload = in_memory(value if isinstance(value, Bytes) else bincode.encode(value))
+    check_limit("the payload's size in bytes", payload.size, MAX_UNCOMPRESSED_SIZE)
+    model_type = _declared_type(type(value)) or ModelType.CUSTOM
+    return Source(name=f"<{type(value).__name__}>", format="memory", value=payload, model_type=model_type)
+
+
+def load_value(source: Source, payload: Data, into: object, *, type_checked: bool) -> Any:
+    """The payload as an `into`. Unless the caller has named a model type, that of the class is expected."""
+    expected = None if type_checked else _declared_type(into)
+    if expected is not None and expected != source.model_type:
+        raise ModelTypeError(
+            f"{source.name}: the class is for a model of type {model_type_name(expected)}, "
+            f"found {model_type_name(source.model_type)}"
+        )
+    source.allow_decoding(payload.size)
+    with located(source.name):
+        return bytes(whole_of(payload)) if into in (None, bytes) else bincode.decode(whole_of(payload), into)
