@@ -4,6 +4,7 @@
 #include "vector/portable.h"
 #include "kernels/common.h"
 #include "kernels/search.h"
+#include "kernels/pack.h"
 #include "kernels/encode.h"
 
 /* A rotation hands the top bit of each byte to the next, and the last byte's to the first. */

@@ -2,6 +2,7 @@
 #include "common.h"
 #include "quantize.h"
 #include "search.h"
+#include "pack.h"
 #include "encode.h"
 #include "unpack.h"
 #include "decode.h"
