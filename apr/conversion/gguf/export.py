@@ -27,14 +27,13 @@ _FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32} | {name: recipe.file_type for nam
 class GgufTarget(FlatTarget):
     """Takes a model that came from GGUF, a Hugging Face model, or bare tensors."""
 
-    name = "gguf"
+    name = "GGUF"
+    holds = frozenset({"quantize", "tensor_types", "imatrix", "files"})
 
     _keys: Keys
     _came_as: Mapping[str, str]  # the types in the GGUF that the model came from, if it did
 
     def prepare(self, source: Source) -> Source:
-        if source.value is not None:
-            raise UnsupportedError(f"{source.name}: it holds a value and no tensors, so it has no GGUF form")
         files, notes, tensors = Files(source.files), list(source.notes), source.tensors
         self._keys, self._came_as = {}, {}
         with located(source.name):
@@ -60,7 +59,11 @@ class GgufTarget(FlatTarget):
     def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
         if chosen not in BY_NAME:
             raise UnsupportedError(f"tensor {name!r}: GGUF has no type {chosen}; cast it, or leave it out")
-        if _ARCHITECTURE not in self._keys or not BY_NAME[chosen].floating or self._has_own_type(name):
+        if (
+            _ARCHITECTURE not in self._keys
+            or not BY_NAME[chosen].floating
+            or self._has_own_type(name, tensor)
+        ):
             return chosen
         # llama.cpp computes with the small tensors as they are, and most of its operations need F32.
         if len(tensor.shape) < 2 or not is_quantizable(name):
@@ -70,10 +73,12 @@ class GgufTarget(FlatTarget):
             return "F16"
         return "F32" if chosen == "F64" and not self._came_as else chosen
 
-    def _has_own_type(self, name: str) -> bool:
+    def _has_own_type(self, name: str, tensor: Tensor) -> bool:
         """Whether the caller chose a matrix's type. Vectors must be F32 whatever a glob says."""
         globs = self.options.get("tensor_types") or ()
-        return is_quantizable(name) and any(fnmatchcase(name, glob) for glob in globs)
+        return is_quantizable(name) and any(
+            fnmatchcase(known_as, glob) for glob in globs for known_as in (name, tensor.former_name or name)
+        )
 
     def parts(self, source: Source) -> Sequence[Part]:
         keys, tensors = dict(self._keys), source.tensors

@@ -1,7 +1,5 @@
 """A Hugging Face language model as GGUF's keys and tensors."""
 
-import os
-import re
 from array import array
 from typing import Any
 
@@ -39,16 +37,7 @@ def export_model(
         if rope.divisors:
             data = in_memory(array("f", rope.divisors).tobytes())
             tensors[DIVISORS] = Tensor("F32", (len(rope.divisors),), data, exact=True)
-    general = {"architecture": architecture.name, "type": "model", "name": _name_of(source.name)}
+    general = {"architecture": architecture.name, "type": "model"}
     keys = {f"general.{key}": typed(Kind.STRING, value) for key, value in general.items()}
     keys |= {f"{architecture.name}.{key}": value for key, value in own.items()}
     return keys | tokenizer_keys(files, config, architecture.name, sizes[VOCABULARY], notes), tensors
-
-
-def _name_of(place: str) -> str:
-    """A model's name, from the path or URL that it was read from."""
-    if cached := re.search(r"models--.*--([^/]+)/snapshots/", place):
-        name = cached[1]
-    else:
-        name = os.path.basename(place.rstrip("/") if "://" in place else os.path.abspath(place))
-    return os.fsencode(name).decode(errors="replace").partition("@")[0].removesuffix(".apr")

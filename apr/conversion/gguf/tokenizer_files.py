@@ -1,6 +1,7 @@
 """A vocabulary from whichever tokenizer files a Hugging Face model has."""
 
 import re
+from itertools import repeat
 from typing import Any
 
 from msgspec import Struct, field
@@ -101,7 +102,8 @@ def read_vocabulary(
                 f"without {TOKENIZER}, the splitting rule of {class_name!r:.60} is unknown"
             )
         vocabulary.rule = _RULE_OF_CLASS[class_name]
-        vocabulary.flags["normalizer.nfc"] = vocabulary.rule == "qwen2"
+        if vocabulary.rule == "qwen2":
+            vocabulary.flags["normalizer.nfc"] = True
     else:
         raise FormatError(
             f"llama.cpp needs its tokenizer, but it has no {TOKENIZER}, {MODEL_FILE} or vocab.json"
@@ -175,14 +177,14 @@ def _merges(files: Files, listed: list[str | tuple[str, str]]) -> list[str]:
         merges = list(filter(None, lines[lines[0].startswith("#version") :]))
     if not merges:
         raise FormatError(f"its BPE tokenizer has no merges, in {TOKENIZER} or in merges.txt")
-    if "".join(merges).count(" ") != len(merges):
+    if set(map(str.count, merges, repeat(" "))) != {1}:
         bad = next(merge for merge in merges if merge.count(" ") != 1)
         raise FormatError(f"a merge must be two tokens with a space between them, found {bad!r:.60}")
     return merges
 
 
 def _as_sentencepiece(vocabulary: Vocabulary, merges: list[str], steps: list[Step]) -> None:
-    """llama.cpp joins the pair with the best score, so scores that follow the merges' ranks give their ids."""
+    """llama.cpp joins the pair with the best score, so scores in the merges' order give the same ids."""
     adds_space = False
     for step in steps:
         kind = step.get("type")

@@ -115,9 +115,7 @@ def to_gguf(
                 tensor = transposed(_decoded(tensor, f"{place}: tensor {module.hugging_face!r}"))
         result[module.gguf] = interleaved(tensor, sizes[HEAD]) if module.interleaved else tensor
     if decoded:
-        notes.append(
-            f"decoded {decoded} quantized weights to transpose them; the unquantized model is better"
-        )
+        notes.append(f"decoded {decoded} quantized weights to transpose them, so their error stays")
     return result
 
 

@@ -6,6 +6,7 @@ from apr.constants import KIB, MAX_NAME_BYTES
 from apr.errors import FormatError, located
 from apr.formats.gguf.split import SPLIT_COUNT
 from apr.formats.gguf.values import Keys, Kind, inferred, lookup, typed
+from apr.metadata.clock import as_iso
 from apr.metadata.core import Metadata
 from apr.metadata.values import check_stored, parse_json
 
@@ -34,8 +35,10 @@ def metadata_of(keys: Keys) -> Metadata:
 def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
     """The keys with what the metadata adds or changes. A changed key keeps its type where it can."""
     rest = metadata.to_dict()
-    for stamp in ("created_at", "aprender_version"):  # They describe a file, not the model.
-        rest.pop(stamp, None)
+    # The stamps describe a file, not the model. Without them, equal models give equal GGUF files.
+    rest.pop("aprender_version", None)
+    if rest.get("model_card", {}).get("created_at") == as_iso(rest.pop("created_at", "")) != "":
+        rest["model_card"]["created_at"] = ""
     values = rest.pop("custom", {}) | {
         name: rest.pop(field) for field, name in _FIELDS.items() if field in rest
     }

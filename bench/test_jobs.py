@@ -1,0 +1,135 @@
+"""Whole processes on two threads, beside llama.cpp's tools: how long does a user wait, and in how much memory?"""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+import apr
+from bench import llama
+from tests.hub import GPT2, SMOLLM_360M, model_folder
+
+MIB = 1 << 20
+LARGEST_TRANSPOSED = {GPT2: 768 * 3072 * 4, SMOLLM_360M: 0}
+
+
+def peak_memory(command):
+    """Run a command, and give its peak resident size in bytes.
+
+    A child's count starts from its parent's size, so a small process stands between it and this one.
+    """
+    script = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    peak = int(subprocess.check_output([sys.executable, "-S", "-c", script, *command]))
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def types_in(path):
+    return Counter((tensor.dtype, tensor.nbytes) for tensor in apr.inspect(path).tensors)
+
+
+@pytest.fixture
+def place(tmp_path):
+    llama.quantizer()
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+@pytest.fixture
+def job(compare, benchmark, place):
+    """Time `apr convert` beside the peer's commands, which must end by writing theirs.gguf."""
+
+    def run(key, source, name, options, peer, *, memory, rounds):
+        ours = place / name
+        command = [
+            sys.executable,
+            "-m",
+            "apr",
+            "convert",
+            source,
+            ours,
+            *options,
+            "--no-sync",
+            "--threads",
+            "2",
+        ]
+
+        def clear():
+            """Neither side pays for deleting an old output, or for flushing the other's."""
+            for path in (ours, place / "between.gguf"):
+                path.unlink(missing_ok=True)
+            if (place / "theirs.gguf").exists():
+                expected.update(types_in(place / "theirs.gguf") - expected)
+                (place / "theirs.gguf").unlink()
+
+        expected = Counter()
+        os.sync()
+        compare(
+            key,
+            lambda: llama.run(*command),
+            lambda: [llama.run(*step) for step in peer],
+            rounds=rounds,
+            setup=clear,
+        )
+        clear()
+        peak = benchmark.extra_info["peak_bytes"] = peak_memory(command)
+        assert peak <= memory
+        found = types_in(ours)
+        assert {key: found[key] for key in found if key[0][0] == "Q"} == {
+            key: expected[key] for key in expected if key[0][0] == "Q"
+        }
+
+    return run
+
+
+def sixteen_bit(name, place, dtype):
+    apr.convert(model_folder(name), place / "16.gguf", dtype=dtype)
+    return place / "16.gguf"
+
+
+def folder_for_the_converter(name, place):
+    """llama.cpp's converter fails on GPT-2's attention masks, so it gets a copy without them, untimed."""
+    if name != GPT2:
+        return model_folder(name)
+    from safetensors.numpy import load_file, save_file
+
+    folder = shutil.copytree(model_folder(name), place / "gpt2", copy_function=shutil.copyfile)
+    weights = load_file(folder / "model.safetensors")
+    kept = {key: values for key, values in weights.items() if not key.endswith(".attn.bias")}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def test_folder_to_pure_q4_0(job, place):
+    source = sixteen_bit(SMOLLM_360M, place, "bfloat16")
+    peer = [llama.quantize_command(source, place / "theirs.gguf", "Q4_0", "--pure")]
+    job(
+        "job-q4_0",
+        model_folder(SMOLLM_360M),
+        "ours.apr",
+        ["-q", "q4_0", "--pure"],
+        peer,
+        memory=150 * MIB,
+        rounds=7,
+    )
+
+
+def test_gguf_to_q4_k_m(job, place):
+    source = sixteen_bit(GPT2, place, "float16")
+    peer = [llama.quantize_command(source, place / "theirs.gguf", "Q4_K_M")]
+    job("job-gguf", source, "ours.gguf", ["-q", "q4_k_m"], peer, memory=250 * MIB, rounds=4)
+
+
+@pytest.mark.parametrize(("key", "name"), [("job-folder-gpt2", GPT2), ("job-folder-smollm", SMOLLM_360M)])
+def test_folder_to_q4_k_m(job, place, key, name):
+    peer = [
+        llama.convert_command(folder_for_the_converter(name, place), place / "between.gguf"),
+        llama.quantize_command(place / "between.gguf", place / "theirs.gguf", "Q4_K_M"),
+    ]
+    memory = 250 * MIB + LARGEST_TRANSPOSED[name]
+    job(key, model_folder(name), "ours.gguf", ["-q", "q4_k_m"], peer, memory=memory, rounds=3)
