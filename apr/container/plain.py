@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
-from apr.constants import HEADER_SIZE, PLAIN_VERSION, Compression, Flags
+from apr.constants import HEADER_SIZE, MAX_UNCOMPRESSED_SIZE, PLAIN_VERSION, Compression, Flags
 from apr.container.front import trailer_size
 from apr.container.header import metadata_flags, pack_header, parse_header
-from apr.container.whole import CheckedData, FileChecksum, check_length, compress, decompress, whole_of
-from apr.errors import SignatureError, located
+from apr.container.whole import FileChecksum, check_length, compress, decompress, whole_of
+from apr.errors import SignatureError, check_limit, located
 from apr.metadata.core import Metadata
 from apr.metadata.values import pack_map, unpack_map
 from apr.model.data import Data, in_memory
@@ -23,6 +23,9 @@ from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature, sign
 from apr.storage.base import Bytes, MemoryStorage, Storage
 from apr.storage.local import LocalFile
 from apr.storage.sinks import AtomicFile
+
+# Compression and encryption can add a little.
+_LARGEST_STORED = MAX_UNCOMPRESSED_SIZE + MAX_UNCOMPRESSED_SIZE // 64
 
 
 class _File:
@@ -44,6 +47,7 @@ class _File:
         self.encrypted = bool(header.flags & Flags.ENCRYPTED)
         self.start = HEADER_SIZE + header.metadata_size
         check_length(storage, self.start + header.payload_size + trailer_size(signed=self.signed))
+        check_limit("the payload's stored size in bytes", header.payload_size, _LARGEST_STORED)
         self.checksum = FileChecksum(storage, access.job.threads, wanted=access.check)
 
     def metadata(self) -> Metadata:
@@ -58,7 +62,7 @@ class _File:
         self.signature().check(self.storage.read(0, self.start + self.header.payload_size), keys.trust)
 
     def stored(self) -> Bytes:
-        return whole_of(CheckedData(self.checksum, self.start, self.header.payload_size))
+        return self.checksum.contents()[self.start :][: self.header.payload_size]
 
 
 class _Payload(Data):

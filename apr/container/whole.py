@@ -33,13 +33,25 @@ class FileChecksum:
                 if self._pending:
                     self.check(Job(self._threads))
 
-    def check(self, job: Job) -> None:
-        """Check it now, wanted or not."""
+    def contents(self) -> memoryview:
+        """The checked bytes before the CRC32. If they cannot be had in place, they are read only once."""
+        size = self.storage.size - CRC_SIZE
+        if not self._pending or self.storage.view(0, size) is not None:
+            return whole_of(CheckedData(self, 0, size))
+        copy = _buffer(size)
+        self.check(Job(self._threads), copy)
+        return copy
+
+    def check(self, job: Job, copy: memoryview | None = None) -> None:
+        """Check it now, wanted or not, and fill `copy` on the way."""
         with located(self.storage.name):
             covered = StoredData(self.storage, 0, self.storage.size - CRC_SIZE)
             crc = 0
 
             def crc_of(task: Task) -> int:
+                if copy is not None:
+                    covered.read_into(task.start, copy[task.start : task.stop])
+                    return _kernels.crc32(copy[task.start : task.stop])
                 with covered.borrow(task.start, task.stop) as piece:
                     return _kernels.crc32(piece)
 
@@ -80,13 +92,17 @@ def check_length(storage: Storage, expected: int) -> None:
         raise FormatError(f"the file is too long: expected {expected:,} bytes, found {storage.size:,}")
 
 
+def _buffer(size: int) -> memoryview:
+    return allocate([size])[0] if size > MIB else memoryview(bytearray(size))
+
+
 def whole_of(data: Data) -> memoryview:
     """All the checked bytes in one lasting piece, copied only if they must be."""
     view = data.view(0, data.size)
     if view is not None:
         data.check(0, data.size)
         return view
-    view = allocate([data.size])[0] if data.size > MIB else memoryview(bytearray(data.size))
+    view = _buffer(data.size)
     data.expect(0, data.size)
     data.read_into(0, view)
     return view
@@ -119,7 +135,7 @@ def decompress(data: Bytes, compression: Compression, size: int) -> Bytes:
         codec = codecs.Codec.ZSTD
     if not size:
         return b""
-    (out,) = allocate([size])
+    out = _buffer(size)
     codecs.decompress(codec, packed, out)
     return out
 

@@ -18,6 +18,8 @@ from apr.model.source import Source, Tensor
 from apr.storage.base import Storage
 
 RESERVED = "__apr__"
+# aprender cannot mark a tensor, and a filterbank must never be quantized or cast.
+_ALWAYS_EXACT = "audio.mel_filterbank"
 
 
 def read_object(storage: Storage, offset: int, size: int) -> dict[str, Any]:
@@ -39,7 +41,7 @@ def from_object(found: Mapping[str, Any], typed: Mapping[str, Any]) -> tuple[Met
         raise FormatError(f"its metadata's key {RESERVED!r} is not as apr writes it")
     metadata = Metadata.from_dict({**rest, **typed})
     metadata.custom = custom | metadata.custom
-    return metadata, set(exact)
+    return metadata, {*exact, _ALWAYS_EXACT}
 
 
 def _is_names(value: object) -> bool:

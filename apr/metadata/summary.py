@@ -98,7 +98,7 @@ def _brief(value: object) -> str:
 def _literal(value: object, room: int) -> str:
     """`value` as JSON would spell it, with about `room` characters of a list or a map."""
     if isinstance(value, str):
-        return f'"{_cut(value)}"'
+        return '"{}"'.format(_cut(value).replace('"', '\\"'))
     if isinstance(value, float):
         return f"{value:.7g}"
     if not isinstance(value, list | dict):
