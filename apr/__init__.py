@@ -81,7 +81,10 @@ __all__ = [
 
 # The rest is imported on first use, so the command converts a file without waiting for NumPy.
 _LAZY = {
-    "apr.api": "convert inspect inspect_bytes load load_auto load_from_bytes load_mmap open save save_to_bytes verify",
+    "apr.api": (
+        "convert inspect inspect_bytes load load_auto load_from_bytes load_mmap "
+        "open save save_to_bytes verify"
+    ),
     "apr.conversion.report": "Report TensorReport",
     "apr.conversion.writer": "Writer",
     "apr.metadata.core": "Metadata",

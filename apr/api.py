@@ -51,7 +51,7 @@ def save_to_bytes(model: object, **options: Unpack[SaveOptions]) -> bytes:
 def convert(
     source: Readable | Mapping[str, Any], destination: Path, **options: Unpack[SaveOptions]
 ) -> Report:
-    """Write a model in the format of `destination`'s extension: .apr, .gguf, .safetensors, or "/" for a folder.
+    """Write a model as `destination`'s ending says: .apr, .gguf, .safetensors, or "/" for a folder.
 
     `source` is what `open` takes, a mapping of arrays, or a Reader, which is how one that needs keys comes.
     """
@@ -133,7 +133,7 @@ def load_auto(
     dtype: DTypeLike | None = None,
     **options: Unpack[OpenOptions],
 ) -> Any:
-    """As `load_mmap`, but a model of up to MMAP_THRESHOLD bytes is read. The arrays are read-only either way."""
+    """As `load_mmap`, but a model of up to MMAP_THRESHOLD bytes is read. The arrays are read-only."""
     return _load(source, model_type, into, dtype, Access.of(options), map_above=MMAP_THRESHOLD)
 
 
@@ -178,7 +178,7 @@ def _load(
 
 
 def open(source: Readable, **options: Unpack[OpenOptions]) -> Reader:
-    """Open a file of any format, a folder, `hf://owner/name`, a URL or a file object. No tensor is read yet."""
+    """Open a file of any format, a folder, `hf://owner/name`, a URL or a file object, reading no tensor."""
     access = Access.of(options)
     return Reader(open_source(source, access), access)
 

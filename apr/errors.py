@@ -57,6 +57,13 @@ def check_limit(what: str, found: int, limit: int) -> None:
         raise LimitError(f"{what} is {found:,}, above the limit of {limit:,}")
 
 
+def wrong_length(expected: int, found: int) -> FormatError:
+    fault = "cut short" if found < expected else "too long"
+    return FormatError(
+        f"the file is {fault}: expected {expected:,} bytes, found {found:,}. Copy or download it again"
+    )
+
+
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Turn a failed import in the block into advice on what to install."""

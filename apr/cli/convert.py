@@ -41,7 +41,7 @@ _CONNECT_SECONDS = 10
     "-q",
     "--quantize",
     metavar="TYPE",
-    help="q8_0, q6_k, q5_k_m, q5_k_s, q5_1, q5_0, q4_k_m, q4_k_s, q4_1 or q4_0, mixed as llama-quantize does.",
+    help="q8_0, q6_k, q5_k_m, q5_k_s, q5_1, q5_0, q4_k_m, q4_k_s, q4_1 or q4_0, as in llama-quantize.",
 )
 @click.option(
     "--tensor-type",
@@ -110,7 +110,11 @@ def convert(
     """
     kind = format_of(destination)
     options = cast(SaveOptions, same_name)
-    options.update(tensor_types=_tensor_types(tensor_type), recipients=recipient or None, sync=not no_sync)
+    options |= {
+        "tensor_types": _tensor_types(tensor_type),
+        "recipients": recipient or None,
+        "sync": not no_sync,
+    }
     Planner(options)  # A mistyped option should not wait for a download.
     if not (force or dry_run) and _is_taken(destination):
         raise ValueError(f"{destination} exists; pass --force to replace it")

@@ -20,7 +20,7 @@ from apr.model.job import Job
 def diff(a: str, b: str, *, reading: Reading, as_json: bool) -> None:
     """Compare the tensors of two models of any formats, worst first. Exits with 1 if they differ.
 
-    The RMSE is relative to A's values. A key is used for whichever model is encrypted; --trust holds for both.
+    The RMSE is relative to A's values. A key is for whichever is encrypted; --trust holds for both.
     """
     with (
         closing(reading.open(a, needs_key=True, only_if_encrypted=True)[0]) as first,
@@ -43,7 +43,8 @@ def _show(comparison: Comparison, a: str, b: str) -> None:
         say_table(("Rel. RMSE", "Max error", "Type", "Name"), map(_row, comparison.different), ">><")
     unmatched = len(comparison.only_in_a) + len(comparison.only_in_b)
     say(
-        f"{comparison.identical:,} identical, {len(comparison.different):,} different, {unmatched:,} in one model only"
+        f"{comparison.identical:,} identical, {len(comparison.different):,} different, "
+        f"{unmatched:,} in one model only"
     )
 
 

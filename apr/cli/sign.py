@@ -26,7 +26,8 @@ def sign(path: str, *, key: str, reading: Reading, as_json: bool) -> None:
     with closing(source):
         if source.format != "streamed":
             raise UnsupportedError(
-                f"{path}: {source.format} cannot hold a signature; use 'apr convert --sign' to write an .apr file"
+                f"{path}: {source.format} cannot hold a signature; "
+                "use 'apr convert --sign' to write an .apr file"
             )
         edit_streamed(path, access, signer=signer)
     if as_json:

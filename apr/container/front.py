@@ -21,7 +21,7 @@ from apr.container.codecs import Codec
 from apr.container.header import pack_header, parse_header
 from apr.container.records import TAG_SIZE, record_format
 from apr.container.table import Entry, parse_table
-from apr.errors import ChecksumError, FormatError, UnsupportedError, check_limit
+from apr.errors import ChecksumError, FormatError, UnsupportedError, check_limit, wrong_length
 from apr.metadata.values import unpack_map
 from apr.model.info import Header
 from apr.security.keys import Keyring, SigningKey
@@ -85,7 +85,8 @@ def read_raw_front(storage: Storage) -> tuple[Header, bytes]:
 
 def damaged(part: str, expected: int, found: int) -> ChecksumError:
     return ChecksumError(
-        f"{part} is damaged: expected CRC32 {expected:08x}, found {found:08x}. Copy or download the file again"
+        f"{part} is damaged: expected CRC32 {expected:08x}, found {found:08x}. "
+        "Copy or download the file again"
     )
 
 
@@ -141,10 +142,7 @@ def parse_front(header: Header, raw: bytes, signature: Signature | None, file_si
 
     expected = (placed[-1].stop if placed else len(raw)) + trailer_size(signed=signature is not None)
     if expected != file_size:
-        fault = "cut short" if file_size < expected else "too long"
-        raise FormatError(
-            f"the file is {fault}: expected {expected:,} bytes, found {file_size:,}. Copy or download it again"
-        )
+        raise wrong_length(expected, file_size)
     return Front(
         raw, header, unpack_map(metadata), bool(digest_kind), placed, key_block, mac_offset, signature
     )

@@ -102,7 +102,7 @@ class StreamedFile:
 
 
 def finish(sink: Sink, front: bytes, payload: PayloadWriter, sealing: Sealing) -> Written:
-    """Write what surrounds the payload. The last CRC32 is combined from the parts', so nothing is read back."""
+    """Write what surrounds the payload. The parts' CRC32s combine into the last, so nothing is read back."""
     signature = sign(front, sealing.signer) if sealing.signer else b""
     crc = _kernels.crc32(signature, _kernels.crc32_combine(_kernels.crc32(front), payload.crc, payload.size))
     trailer, end = signature + crc.to_bytes(CRC_SIZE, "little"), len(front) + payload.size

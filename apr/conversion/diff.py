@@ -126,7 +126,7 @@ def _measure(pairs: list[_Pair], job: Job) -> None:
 
 
 def _sums(task: Task) -> tuple[float, float, float]:
-    """The squared error, A's squared norm, and the largest error. A NaN on one side alone is infinitely off."""
+    """The squared error, A's squared norm and the largest error. A NaN on one side is infinitely off."""
     pair = task.subject
     with np.errstate(all="ignore"):
         a, b = _values(pair.a, task.start, task.stop), _values(pair.b, task.start, task.stop)

@@ -173,7 +173,7 @@ def _override(name: str) -> str:
 
 def _names_by_owner(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
     """For each tensor with bytes of its own, every name by which a glob may reach it."""
-    names = defaultdict(list)
+    names: dict[str, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
         names[tensor.alias or name] += [name, tensor.former_name or name]
     return names

@@ -32,7 +32,7 @@ class StreamedTarget(Target):
         self.shard_size = None if size is None else parse_size(size)
 
     def compression(self, source: Source) -> Compression:
-        """None by default, so that the file maps. Only signing, encrypting or decrypting keeps the source's."""
+        """None by default, so the file maps; but a change of protection alone keeps the source's."""
         asked = given(self.options)
         kept = asked & _PROTECTION and not asked & _TYPES
         default = source.envelope.compression if kept else Compression.NONE

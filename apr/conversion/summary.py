@@ -22,7 +22,8 @@ def summary(report: Report) -> Iterator[str]:
     total = max(1, report.weights)
     for dtype, reason in sorted(groups, key=lambda key: -weights[key]):
         group = groups[dtype, reason]
-        line = f"  {dtype:<7}{weights[dtype, reason] / total:6.1%} {len(group):5,} tensor{'s' * (len(group) > 1)}"
+        count = f"{len(group):5,} tensor{'s' * (len(group) > 1)}"
+        line = f"  {dtype:<7}{weights[dtype, reason] / total:6.1%} {count}"
         yield f"{line}: {reason}" if reason else line
         if reason:
             yield f"  {'':13} {some([tensor.name for tensor in group], 1)}"

@@ -63,7 +63,7 @@ class Writer:
                 self._staging = claim(os.path.realpath(self._path) + ".gathered", folder=True, mode=0o700)
             self._identity = Identity.generate() if given(options) & {"password", "recipients"} else None
             target = StreamedTarget(
-                {"recipients": self._identity and self._identity.public_key, "sync": False}
+                {"recipients": self._identity.public_key if self._identity else None, "sync": False}
             )
             self._planner = Planner({})
         self._target = target
@@ -80,7 +80,7 @@ class Writer:
         self._custom |= check_value({key: value}, "custom")
 
     def add_tensor(self, name: str, array: Array, exact: bool = False) -> None:
-        """Write a tensor. The array may be reused afterwards. One that is `exact` is never quantized or cast."""
+        """Write a tensor; the array may then be reused. An `exact` one is never quantized or cast."""
         self._open_file()
         tensor = tensor_of(name, array)._replace(exact=bool(exact))
         if name in self._tensors:

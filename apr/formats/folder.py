@@ -99,7 +99,8 @@ def _find_weights(folder: str, names: list[str]) -> tuple[list[str], dict[str, s
         check_limit("the number of shards", len(shards), MAX_SHARDS)
         if missing := [name for name in shards if not os.path.exists(os.path.join(folder, name))]:
             raise FormatError(
-                f"{len(missing)} of its {len(shards)} shards are missing: {', '.join(missing[:5])}. Download them"
+                f"{len(missing)} of its {len(shards)} shards are missing: "
+                f"{', '.join(missing[:5])}. Download them"
             )
         if shards:
             return shards, listed

@@ -9,7 +9,7 @@ import msgspec
 
 from apr.constants import MAX_ENTRIES
 from apr.dtypes import DTYPES, float_dtype
-from apr.errors import AprError, FormatError, LimitError, UnsupportedError, check_limit, located
+from apr.errors import AprError, FormatError, LimitError, UnsupportedError, check_limit, located, wrong_length
 from apr.metadata.core import Metadata
 from apr.metadata.values import parse_json
 from apr.model.data import StoredData
@@ -81,10 +81,7 @@ def _check_coverage(entries: Mapping[str, _Entry], base: int, file_size: int) ->
             raise FormatError(f"tensor {name!r} lies at {start:,} to {stop:,}, but should start at {end:,}")
         end = stop
     if base + end != file_size:
-        fault = "cut short" if file_size < base + end else "too long"
-        raise FormatError(
-            f"the file is {fault}: expected {base + end:,} bytes, found {file_size:,}. Copy or download it again"
-        )
+        raise wrong_length(base + end, file_size)
 
 
 def _metadata_of(strings: dict[str, str]) -> tuple[Metadata, set[str]]:
@@ -146,7 +143,7 @@ class SafetensorsTarget(FlatTarget):
     def prepare(self, source: Source) -> Source:
         if not source.files:
             return source
-        note = f"safetensors holds no attached files, so {', '.join(source.files)} stayed behind; a folder keeps them"
+        note = f"only a folder keeps attached files, so these stayed behind: {', '.join(source.files)}"
         return replace(source, files={}, notes=[*source.notes, note])
 
     def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
