@@ -45,7 +45,7 @@ def save_to_bytes(model: object, **options: Unpack[SaveOptions]) -> bytes:
     """The bytes of the .apr file that `save` would write."""
     sink = MemorySink()
     _write(_source_of(model), sink, "apr", options)
-    return bytes(sink.data)
+    return sink.content()
 
 
 def convert(

@@ -37,7 +37,7 @@ def meta(
     A key is a path with dots, such as license.tier. Keys of your own are under `custom`, which you may omit.
 
     \b
-      apr meta model.apr --set 'model_name="pets"' --set metrics.f1=0.9 --unset threshold
+      apr meta m.apr --set 'model_name="pets"' --set metrics.f1=0.9 --unset old
     """
     if not (settings or removals):
         editing.refuse_unless_editing()

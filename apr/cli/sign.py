@@ -7,6 +7,7 @@ import click
 from apr.cli.output import say, say_json
 from apr.cli.reading import EXISTING_FILE, Reading, json_flag, reading_flags
 from apr.container.edit import edit_streamed
+from apr.container.plain import edit_plain
 from apr.errors import UnsupportedError
 from apr.security.keys import SigningKey
 
@@ -24,12 +25,12 @@ def sign(path: str, *, key: str, reading: Reading, as_json: bool) -> None:
     signer = SigningKey.load(key)
     source, access = reading.open(path, needs_key=True)
     with closing(source):
-        if source.format != "streamed":
+        if source.format not in ("streamed", "plain"):
             raise UnsupportedError(
                 f"{path}: {source.format} cannot hold a signature; "
                 "use 'apr convert --sign' to write an .apr file"
             )
-        edit_streamed(path, access, signer=signer)
+        (edit_streamed if source.format == "streamed" else edit_plain)(path, access, signer=signer)
     if as_json:
         say_json({"name": path, "signer": signer.public_key.fingerprint})
     else:

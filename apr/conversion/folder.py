@@ -5,10 +5,12 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from apr.conversion.sizes import parse_size, split
 from apr.errors import UnsupportedError
 from apr.formats.safetensors import safetensors_parts, safetensors_type, strings_of
+from apr.model.data import in_memory
 from apr.model.job import Job
 from apr.model.names import check_paths
 from apr.model.source import Source, Tensor
@@ -27,7 +29,12 @@ class FolderTarget(Target):
         if "metadata.gguf" in source.files and "config.json" not in source.files:
             from apr.conversion.gguf.restore import to_hugging_face
 
-            return to_hugging_face(source)
+            source = to_hugging_face(source)
+        card = source.metadata.model_card
+        if card and not any(path.lower() == "readme.md" for path in source.files):
+            return replace(
+                source, files={**source.files, "README.md": in_memory(card.to_huggingface().encode())}
+            )
         return source
 
     def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import os
 import stat
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -52,13 +51,18 @@ class MemorySink(Sink):
     """Collects a file in memory."""
 
     def __init__(self) -> None:
-        self.data = bytearray()
-        self._lock = threading.Lock()
+        self._pieces: dict[int, bytes] = {}
 
     def write_at(self, offset: int, data: Bytes) -> None:
-        with self._lock:
-            self.data += bytes(max(0, offset - len(self.data)))
-            self.data[offset : offset + len(data)] = data
+        if len(data):
+            self._pieces[offset] = bytes(data)
+
+    def content(self) -> bytes:
+        parts, end = [], 0
+        for offset, piece in sorted(self._pieces.items()):
+            parts += (bytes(offset - end), piece)
+            end = offset + len(piece)
+        return b"".join(parts)
 
 
 class FileSink(Sink):

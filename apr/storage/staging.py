@@ -120,7 +120,9 @@ def _give_up(path: str, descriptor: int, owner: int) -> None:
             if stat.S_ISDIR(os.fstat(descriptor).st_mode):
                 import shutil
 
-                shutil.rmtree(path, ignore_errors=True)
+                for _ in range(2):  # A worker that is still running may add a file meanwhile.
+                    with suppress(OSError):
+                        shutil.rmtree(path, ignore_errors=True)
             else:
                 os.unlink(path)
     with suppress(OSError):

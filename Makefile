@@ -1,0 +1,82 @@
+# Every target sets up .venv and builds what it needs.
+
+PYTHON ?= python3
+MODEL ?= hf://HuggingFaceTB/SmolLM2-135M-Instruct
+FUZZ_SECONDS ?= 300
+
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet
+# Some machines pin OpenBLAS to an old CPU's kernels, which would weaken NumPy as a peer.
+BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/pytest bench \
+	--benchmark-columns=min,median,rounds --benchmark-sort=min $(ARGS)
+
+.PHONY: demo build lint test test-native test-slow test-models test-package \
+	bench gate gate-quick figures fuzz clean
+
+demo: build
+	mkdir -p build
+	$(BIN)/apr convert "$(MODEL)" build/demo.apr -q q4_0 --force
+	$(BIN)/apr verify build/demo.apr
+	$(BIN)/apr inspect build/demo.apr
+
+build: .venv/has-apr
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+lint: build .venv/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-native: build .venv/has-test
+	$(BIN)/pytest -m native $(ARGS)
+
+test-slow: build .venv/has-test
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-models: build .venv/has-test .venv/has-models
+	$(BIN)/pytest -m models $(ARGS)
+
+test-package: build .venv/has-test
+	$(BIN)/pytest -m package $(ARGS)
+
+QUICK_PEERS := .venv/has-test .venv/has-models .venv/has-bench
+
+bench: build $(QUICK_PEERS) .venv/has-heavy-peers
+	$(BENCH)
+
+gate: build $(QUICK_PEERS) .venv/has-heavy-peers
+	$(BENCH) --gate
+
+gate-quick: build $(QUICK_PEERS)
+	$(BENCH) --gate -m quick
+
+# Measures on the best backend and with AVX2 forced, then rewrites the docs' tables and the README's chart.
+figures: build $(QUICK_PEERS) .venv/has-heavy-peers
+	$(BENCH) --benchmark-json=build/best.json
+	rm -f build/avx2.json
+	if $(BIN)/apr --version | grep -q '(avx512'; then \
+		APR_BACKEND=avx2 $(BENCH) --benchmark-json=build/avx2.json; fi
+	$(BIN)/python -m bench.figures build/best.json build/avx2.json
+
+fuzz: build .venv/has-test .venv/has-fuzz
+	$(BIN)/python -m tests.fuzz.run --seconds $(FUZZ_SECONDS) $(ARGS)
+
+clean:
+	rm -rf .venv build dist *.egg-info apr/*.so
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --upgrade "pip>=25.1"
+
+.venv/has-apr: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --group build
+	$(INSTALL) --no-build-isolation --editable ".[hub]"
+	touch $@
+
+# One for each dependency group in pyproject.toml.
+.venv/has-%: pyproject.toml | .venv/has-apr
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(INSTALL) --group $*
+	touch $@

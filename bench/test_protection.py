@@ -1,0 +1,147 @@
+"""What do signing, encryption and compression cost? SmolLM2-135M, on two threads, from the page cache."""
+
+import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, name bfloat16)
+import numpy as np
+import pytest
+import safetensors.numpy
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+import apr
+from apr.security import Identity, SigningKey
+from tests.hub import GPT2, SMOLLM_135M, model_folder
+from tests.support import assert_same
+
+
+@pytest.fixture(scope="module")
+def original():
+    return model_folder(SMOLLM_135M) / "model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def model(original):
+    return safetensors.numpy.load_file(original)
+
+
+@pytest.fixture
+def encrypted(model, tmp_path):
+    """Loads the encrypted model. Like tensorizer's, its key is no password, whose cost is deliberate."""
+    identity = Identity.generate()
+    apr.save(model, tmp_path / "model.apr", recipients=identity.public_key)
+    return lambda: apr.load(tmp_path / "model.apr", identity=identity, threads=2)
+
+
+def test_verify_a_signed_file(compare, original, tmp_path):
+    from model_signing import signing, verifying
+
+    theirs, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
+    private, public, signature = (tmp_path / name for name in ("key", "pub", "sig"))
+    private.write_bytes(
+        theirs.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    public.write_bytes(theirs.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo))
+    signing.Config().use_elliptic_key_signer(private_key=private).sign(original.resolve(), signature)
+    key = SigningKey.generate()
+    report = apr.convert(original, tmp_path / "model.apr", sign=key)
+
+    info = compare(
+        "verify-signed",
+        lambda: apr.verify(tmp_path / "model.apr", trust=key.public_key, threads=2),
+        lambda: (
+            verifying.Config()
+            .use_elliptic_key_verifier(public_key=public)
+            .verify(original.resolve(), signature)
+        ),
+        nbytes=report.size,
+    )
+    assert info.trusted
+
+
+def test_load_encrypted_beside_tensorizer(compare, model, original, encrypted, tmp_path):
+    import safetensors.torch
+    import tensorizer
+
+    encryption = tensorizer.EncryptionParams.random()
+    serializer = tensorizer.TensorSerializer(tmp_path / "model.tensors", encryption=encryption)
+    serializer.write_state_dict(
+        {name: tensor.clone() for name, tensor in safetensors.torch.load_file(original).items()}
+    )
+    serializer.close()
+
+    def peer():
+        decryption = tensorizer.DecryptionParams.from_key(encryption.key)
+        with tensorizer.TensorDeserializer(
+            tmp_path / "model.tensors", device="cpu", encryption=decryption, num_readers=2
+        ) as tensors:
+            return dict(tensors)
+
+    assert len(peer()) == len(model)
+    assert_same(compare("load-encrypted", encrypted, peer, nbytes=original.stat().st_size), model)
+
+
+@pytest.mark.quick
+def test_load_encrypted_beside_plain_safetensors(compare, model, original, encrypted):
+    size = original.stat().st_size
+    assert_same(
+        compare(
+            "load-encrypted-plain", encrypted, lambda: safetensors.numpy.load_file(original), nbytes=size
+        ),
+        model,
+    )
+
+
+@pytest.fixture(scope="module")
+def zipnn():
+    from zipnn import ZipNN
+
+    return ZipNN(input_format="byte", bytearray_dtype="bfloat16", threads=2)
+
+
+def flat(model):
+    return np.concatenate([array.reshape(-1).view(np.uint8) for array in model.values()])
+
+
+def test_compress(compare, benchmark, model, zipnn):
+    data = flat(model)
+    theirs = bytearray(data)
+
+    def restore():  # zipnn reorders its input in place.
+        np.frombuffer(theirs, np.uint8)[:] = data
+
+    packed = compare(
+        "compress",
+        lambda: apr.save_to_bytes(model, compression="zstd", threads=2),
+        lambda: zipnn.compress(theirs),
+        nbytes=data.size,
+        setup=restore,
+        rounds=7,
+    )
+    restore()
+    benchmark.extra_info.update(
+        share=len(packed) / data.size, peer_share=len(zipnn.compress(theirs)) / data.size
+    )
+    assert_same(apr.load_from_bytes(packed), model)
+
+
+def test_decompress(compare, model, zipnn):
+    data = flat(model)
+    ours, theirs = apr.save_to_bytes(model, compression="zstd"), bytes(zipnn.compress(bytearray(data)))
+    loaded = compare(
+        "decompress",
+        lambda: apr.load_from_bytes(ours, threads=2),
+        lambda: zipnn.decompress(theirs),
+        nbytes=data.size,
+    )
+    assert_same(loaded, model)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("name", "largest"), [(SMOLLM_135M, 0.670), (GPT2, 0.837)], ids=["bf16", "float32"])
+def test_compressed_size(benchmark, tmp_path, name, largest):
+    # GPT-2's checkpoint also holds attention masks, which would flatter any compressor.
+    tensors = apr.load_mmap(model_folder(name) / "model.safetensors")
+    weights = {key: array for key, array in tensors.items() if not key.endswith(".attn.bias")}
+    options = {"compression": "zstd", "threads": 2, "sync": False}
+    report = benchmark.pedantic(lambda: apr.save(weights, tmp_path / "model.apr", **options))
+    benchmark.extra_info.update(compressed=name, share=report.size / report.source_size, largest=largest)
+    assert report.size / report.source_size <= largest

@@ -1,0 +1,76 @@
+import gc
+import os
+
+import numpy as np
+import pytest
+
+import apr
+from tests.support import Anatomy, assert_same, small_model, weights
+
+MODEL = {name: tensor for name, tensor in small_model().items() if name != "head"}
+
+
+def write(path, model=MODEL, **options):
+    with apr.Writer(path, **options) as writer:
+        writer.set_metadata("vocab", ["a"])
+        for name, array in model.items():
+            writer.add_tensor(name, array, exact=name == "dense")
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "zstd", "quantize": "q4_0"}, {"dtype": "float16"}])
+def test_a_small_model_gets_the_bytes_of_save(path, fixed_clock, small_chunks, keys, options):
+    write(path, sign=keys.signer, **options)
+    expected = apr.save_to_bytes(MODEL, metadata={"vocab": ["a"]}, exact="dense", sign=keys.signer, **options)
+    assert path.read_bytes() == expected
+
+
+@pytest.mark.parametrize("reserved", [4096, 64])
+def test_the_front_stays_in_its_room_or_moves_the_payload(path, keys, monkeypatch, reserved):
+    monkeypatch.setattr("apr.container.growing._WORTH_COMPACTING", 0)
+    monkeypatch.setattr("apr.container.growing._FRONT_RESERVED", reserved)
+    write(path, recipients=keys.alice.public_key, compression="lz4")
+    assert (Anatomy(path.read_bytes()).front_size == reserved) == (reserved == 4096)
+    apr.verify(path, identity=keys.alice)
+    assert_same(apr.load(path, identity=keys.alice), MODEL)
+    assert os.listdir(path.parent) == ["model.apr"]
+
+
+def test_a_reused_buffer_is_two_tensors_and_files_may_come_between(path):
+    buffer = np.zeros(4)
+    with apr.Writer(path, files={"first": b"1"}) as writer:
+        writer.add_tensor("zeros", buffer)
+        writer.add_file("second", b"2")
+        buffer += 1
+        writer.add_tensor("ones", buffer)
+        with pytest.raises(ValueError, match="already has"):
+            writer.add_tensor("ones", buffer)
+        with pytest.raises(ValueError, match="collide"):
+            writer.add_file("First", b"")
+        assert not path.exists()
+    assert_same(apr.load(path), {"zeros": np.zeros(4), "ones": np.ones(4)})
+    assert apr.verify(path).files == {"first": 1, "second": 1}
+    with pytest.raises(ValueError, match="closed"):
+        writer.add_tensor("late", buffer)
+
+
+def test_shards_and_other_formats(tmp_path, path, keys):
+    write(path, shard_size=5000, recipients=keys.alice.public_key, quantize="q4_0")
+    info = apr.verify(path, identity=keys.alice)
+    assert sorted(os.listdir(tmp_path)) == [*info.shards, "model.apr"]
+    assert [tensor.dtype for tensor in info.tensors[:2]] == ["F32", "Q4_0"]
+    write(tmp_path / "old.apr", {"w": weights(3)}, layout="apr1")
+    with apr.open(tmp_path / "old.apr") as reader:
+        assert (reader.info.format, reader.get_metadata("vocab")) == ("apr1", ["a"])
+
+
+def test_a_failure_is_never_a_file(path):
+    with pytest.raises(ValueError, match="cannot mix"):
+        apr.Writer(path, quantize="q4_k_m")
+    writer = apr.Writer(path, quantize="q8_0")
+    with pytest.raises(apr.QuantizationError):
+        writer.add_tensor("bad", np.full((2, 32), np.inf))
+    with pytest.raises(ValueError, match="failed, and wrote nothing"):
+        writer.close()
+    apr.Writer(path).add_tensor("forgotten", weights(3))
+    gc.collect()
+    assert not os.listdir(path.parent)

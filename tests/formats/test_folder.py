@@ -1,0 +1,129 @@
+import json
+import os
+
+import pytest
+import safetensors.numpy
+
+import apr
+from tests.support import assert_same, weights
+
+MODEL = {f"layer.{index}.weight": weights(8, 32, seed=index) for index in range(3)}
+FILES = {
+    "1_Pooling/config.json": b"{}",
+    "README.md": b"---\r\nlicense: mit\r\n---\r\n# Tiny\r\n",
+    "config.json": b'\xef\xbb\xbf{"limit": Infinity}',
+    "tokenizer.model": b"\xa1\0",
+}
+
+
+def shard(number):
+    return f"model-0000{number}-of-00003.safetensors"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "tiny"
+    (folder / "1_Pooling").mkdir(parents=True)
+    for name, content in (FILES | {"training_args.bin": b"x", ".gitattributes": b""}).items():
+        (folder / name).write_bytes(content)
+    for number, name in enumerate(MODEL, 1):
+        safetensors.numpy.save_file({name: MODEL[name]}, folder / shard(number))
+    index = {"weight_map": {name: shard(number) for number, name in enumerate(MODEL, 1)}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return folder
+
+
+def test_a_round_trip_keeps_every_tensor_and_file(folder, path, tmp_path):
+    apr.convert(folder, path, compression="zstd")
+    assert apr.inspect(path).metadata.model_card.license == "mit"
+    report = apr.convert(path, f"{tmp_path}/out/")
+    written = {
+        str(file.relative_to(tmp_path / "out")): file
+        for file in (tmp_path / "out").rglob("*")
+        if file.is_file()
+    }
+    assert report.size == sum(file.stat().st_size for file in written.values())
+    assert_same(dict(sorted(safetensors.numpy.load_file(written.pop("model.safetensors")).items())), MODEL)
+    assert {name: file.read_bytes() for name, file in written.items()} == FILES
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_missing_shard_is_named_before_writing(folder, path, with_index):
+    if not with_index:
+        (folder / "model.safetensors.index.json").unlink()
+    assert_same(apr.load(folder), MODEL)
+    (folder / shard(2)).unlink()
+    with pytest.raises(apr.FormatError, match=shard(2)):
+        apr.convert(folder, path)
+    assert not path.exists()
+
+
+def test_shards_must_agree_with_each_other_and_the_index(folder):
+    safetensors.numpy.save_file({"layer.0.weight": weights(2)}, folder / shard(3))
+    with pytest.raises(apr.FormatError, match=f"'layer.0.weight' is in both {shard(1)} and {shard(3)}"):
+        apr.open(folder)
+    safetensors.numpy.save_file({"stray": weights(2)}, folder / shard(3))
+    with pytest.raises(apr.FormatError, match=r"lists tensor 'layer\.2\.weight'"):
+        apr.open(folder)
+    (folder / shard(3)).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(apr.FormatError, match=f"{shard(3)}: it is a Git LFS pointer"):
+        apr.open(folder)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"w": "../elsewhere"}}')
+    with pytest.raises(apr.FormatError, match="must be relative"):
+        apr.open(folder)
+
+
+def test_a_bad_readme_costs_only_the_card(folder, path):
+    (folder / "README.md").write_text("---\n: [\n---\n")
+    assert "no model card" in apr.convert(folder, path).notes[0]
+    assert "README.md" in apr.inspect(path).files
+
+
+def test_a_card_becomes_the_readme_if_none_is_attached(tmp_path):
+    from huggingface_hub import ModelCard
+
+    card = apr.metadata.ModelCard(model_id="a/b", name="b", version="1.0.0", license="mit")
+    apr.save(MODEL, tmp_path, metadata=apr.Metadata(model_card=card))
+    assert ModelCard.load(tmp_path / "README.md").data.license == "mit"
+
+
+def test_writing_into_a_folder_replaces_only_the_model(folder):
+    apr.convert(folder, folder, dtype="float16")
+    assert [name for name in os.listdir(folder) if "safetensors" in name] == ["model.safetensors"]
+    assert (folder / "training_args.bin").exists()
+    apr.convert(folder, folder, shard_size=600)
+    assert {shard(1), shard(3), "model.safetensors.index.json"} < set(os.listdir(folder))
+    assert_same(apr.load(folder), {name: array.astype("f2") for name, array in MODEL.items()})
+
+
+def test_attached_files_never_leave_the_folder(tmp_path):
+    for name in ("out", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "out" / "link").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(OSError, match="through a link"):
+        apr.save(MODEL, tmp_path / "out", files={"link/x": b""})
+    with pytest.raises(apr.UnsupportedError, match="taken for the weights"):
+        apr.save(MODEL, tmp_path / "out", files={"Model.safetensors": b""})
+    assert (os.listdir(tmp_path / "elsewhere"), os.listdir(tmp_path / "out")) == ([], ["link"])
+
+
+def test_the_hub_is_asked_only_for_what_is_needed(folder, monkeypatch):
+    from huggingface_hub.utils import filter_repo_objects
+
+    asked = []
+
+    def download(repo, *, revision, allow_patterns):
+        there = [*os.listdir(folder), "onnx/model.onnx", "onnx/config.json", "pytorch_model.bin", "runs/log"]
+        asked.append((repo, revision, set(filter_repo_objects(there, allow_patterns=allow_patterns))))
+        return str(folder)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert apr.inspect("hf://owner/name@v2").metadata.model_name == "owner/name"
+    needed = {
+        "README.md",
+        "config.json",
+        "tokenizer.model",
+        "model.safetensors.index.json",
+        *map(shard, (1, 2, 3)),
+    }
+    assert asked == [("owner/name", "v2", needed)]
