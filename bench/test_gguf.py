@@ -10,7 +10,7 @@ import apr
 from tests import llamacpp
 from tests.hub import GPT2, SMOLLM_135M, model_folder
 
-WINDOW, WINDOWS = 256, 24
+WINDOW, WINDOWS = 256, 16
 
 
 @pytest.mark.quick

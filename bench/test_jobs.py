@@ -1,10 +1,9 @@
-"""Whole processes on two threads, beside llama.cpp's tools: how long does a user wait, and in how much memory?"""
+"""Whole processes on two threads, beside llama.cpp's tools: how long do they take, in how much memory?"""
 
 import os
 import shutil
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
@@ -22,15 +21,18 @@ def peak_memory(command):
     A child's count starts from its parent's size, so a small process stands between it and this one.
     """
     script = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     peak = int(subprocess.check_output([sys.executable, "-S", "-c", script, *command]))
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-def types_in(path):
-    return Counter((tensor.dtype, tensor.nbytes) for tensor in apr.inspect(path).tensors)
+def quantized_in(path):
+    return sorted(
+        (tensor.dtype, tensor.nbytes) for tensor in apr.inspect(path).tensors if tensor.dtype[0] == "Q"
+    )
 
 
 @pytest.fixture
@@ -64,10 +66,10 @@ def job(compare, benchmark, place):
             for path in (ours, place / "between.gguf"):
                 path.unlink(missing_ok=True)
             if (place / "theirs.gguf").exists():
-                expected.update(types_in(place / "theirs.gguf") - expected)
+                expected[:] = quantized_in(place / "theirs.gguf")
                 (place / "theirs.gguf").unlink()
 
-        expected = Counter()
+        expected = []
         os.sync()
         compare(
             key,
@@ -79,10 +81,7 @@ def job(compare, benchmark, place):
         clear()
         peak = benchmark.extra_info["peak_bytes"] = peak_memory(command)
         assert peak <= memory
-        found = types_in(ours)
-        assert {key: found[key] for key in found if key[0][0] == "Q"} == {
-            key: expected[key] for key in expected if key[0][0] == "Q"
-        }
+        assert quantized_in(ours) == expected
 
     return run
 

@@ -15,7 +15,7 @@ def load(path, *, context=512, **options):
     """A model to use in `with`. Its cache is float32, so that only the weights limit its precision."""
     from llama_cpp import Llama
 
-    threads = dict.fromkeys(("n_threads", "n_threads_batch"), min(4, os.cpu_count()))
+    threads = {"n_threads": 1, "n_threads_batch": 1}  # More would spin, and crawl on a busy machine.
     cache = {"type_k": _F32, "type_v": _F32}
     return closing(Llama(str(path), n_ctx=context, verbose=False, **threads, **cache, **options))
 

@@ -40,7 +40,11 @@ _VALUE = _LAYER + (
     r"(?:attn_(?:v|qkv|kv_b)|self_attn\.(?:v_proj|qkv_proj|kv_b_proj)|attn\.c_attn|\w+\.query_key_value)\.weight"
 )
 _KEY = _LAYER + r"(?:attn_k|self_attn\.k_proj)\.weight"
-_DOWN = _LAYER + r"(?:ffn_down\w*|mlp\.(?:[\w.]*down_proj|c_proj|fc2|dense_4h_to_h))\.weight"
+_ATTENDED = _LAYER + r"(?:attn_output|self_attn\.o_proj)\.weight"
+_DOWN = (
+    _LAYER
+    + r"(?:ffn_down\w*|mlp\.(?:[\w.]*down_proj|c_proj|fc2|dense_4h_to_h)|\w+\.experts\.\d+\.w2)\.weight"
+)
 _NEVER = (
     r"(?:norm|position_embd|wpe|embed_positions|token_types|ffn_gate_inp|mlp\.gate|moe\.gate|router|conv1d\w*"
     r"|shortconv\.conv|rope_freqs|attn_rel_b|time_mix_(?:first|[wvag]\d|decay_w\d|lerp_fused))\.weight$"
@@ -48,6 +52,7 @@ _NEVER = (
 )
 
 _LAYERS_OF_70B = 80
+_EXPERTS_OF_MIXTRAL = 8
 
 
 def find_recipe(name: str) -> Recipe:
@@ -95,7 +100,18 @@ def mix(
     experts = any("exp" in name for name, _ in downs)  # A layer then has several, so counting will not do.
     for index, (name, layer) in enumerate(down for down in downs if down[0] not in overridden):
         types[name] = _down_type(recipe, layer if experts else index, layers, with_importance=with_importance)
+    if experts and _expert_count(source, downs) == _EXPERTS_OF_MIXTRAL:
+        types |= {name: "Q8_0" for name, _ in values + _by_layer(names, _KEY)}
+        if recipe.base == "Q4_K":
+            types |= {name: "Q5_K" for name, _ in _by_layer(names, _ATTENDED)}
     return types
+
+
+def _expert_count(source: Source, downs: list[tuple[str, int]]) -> int:
+    """GGUF stacks a layer's experts in one tensor, and Hugging Face gives each its own."""
+    shapes = (source.tensors[name].shape for name, _ in downs)
+    numbers = {found[1] for name, _ in downs if (found := re.search(r"experts\.(\d+)", name))}
+    return next((shape[0] for shape in shapes if len(shape) == 3), len(numbers))
 
 
 def _by_layer(names: list[str], role: str) -> list[tuple[str, int]]:

@@ -104,3 +104,9 @@ def test_other_models_are_not_recognised():
     whisper = ["model.decoder.embed_tokens.weight", "model.decoder.layers.0.self_attn.v_proj.weight"]
     for names in (bert, whisper, ["layers.0.weight"]):
         assert types_of(dict.fromkeys(names, matrix()), "q4_k_m") is None
+
+
+@pytest.mark.parametrize(("experts", "expected"), [(8, "Q8_0"), (4, "Q4_K")])
+def test_eight_experts_get_finer_keys(experts, expected):
+    downs = {f"model.layers.0.block_sparse_moe.experts.{at}.w2.weight": matrix() for at in range(experts)}
+    assert types_of(model("llama", 1) | downs, "q4_k_s")["model.layers.0.self_attn.k_proj.weight"] == expected

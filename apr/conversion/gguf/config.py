@@ -41,8 +41,9 @@ def find_architecture(config: Mapping[str, Any]) -> tuple[Architecture, Settings
                 return architecture, Settings(config, defaults)
     names = ", ".join(model_type for known in ARCHITECTURES.values() for model_type in known.classes)
     raise UnsupportedError(
-        f"its architecture is {class_name or config.get('model_type')!r:.80}, and GGUF export knows "
-        f"the language models of {names}. Use llama.cpp's converter, and then quantize its file with apr"
+        f"its architecture is {class_name!r:.80} of model_type {config.get('model_type')!r:.40}, and "
+        f"GGUF export knows the language models of {names}. "
+        "Use llama.cpp's converter, and then quantize its file with apr"
     )
 
 

@@ -34,7 +34,8 @@ class GgufTarget(FlatTarget):
     _came_as: Mapping[str, str]  # the types in the GGUF that the model came from, if it did
 
     def prepare(self, source: Source) -> Source:
-        files, notes, tensors = Files(source.files), list(source.notes), source.tensors
+        files, notes = Files(source.files), list(source.notes)
+        tensors, metadata = source.tensors, source.metadata
         self._keys, self._came_as = {}, {}
         with located(source.name):
             if KEYS_FILE in files.paths and (CONFIG not in files.paths or EMBEDDING in tensors):
@@ -46,11 +47,16 @@ class GgufTarget(FlatTarget):
 
                 may_decode = bool(self.options.get("dtype") or self.options.get("quantize"))
                 self._keys, tensors = export_model(source, files, notes, may_decode=may_decode)
+                # safetensors names its framework, which says nothing of this file.
+                custom = {
+                    key: value for key, value in metadata.custom.items() if (key, value) != ("format", "pt")
+                }
+                metadata = replace(metadata, custom=custom)
             else:
                 _check_bare(tensors)
                 notes.append(f"without a {CONFIG} this is a generic GGUF file, which llama.cpp will not run")
-            self._keys = with_metadata(self._keys, source.metadata)
-        if source.metadata.model_card is not None:
+            self._keys = with_metadata(self._keys, metadata)
+        if metadata.model_card is not None:
             files.used.add("README.md")
         if unused := [path for path in files.paths if path not in files.used]:
             notes.append(f"GGUF holds no attached files, so it leaves out {', '.join(unused)}")

@@ -42,8 +42,9 @@ class Files:
         """A JSON file, checked against `shape`. A missing file counts as an empty object."""
         import msgspec
 
+        document = parse_json(self.read(path), path) if path in self.paths else {}
         try:
-            return msgspec.convert(parse_json(self.read(path), path) if path in self.paths else {}, shape)
+            return msgspec.convert(document, shape, strict=False)  # Some tools save the id 8 as 8.0.
         except msgspec.ValidationError as error:
             raise FormatError(f"{path} is not as expected: {error}") from None
 

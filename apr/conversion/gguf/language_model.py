@@ -38,6 +38,8 @@ def export_model(
             data = in_memory(array("f", rope.divisors).tobytes())
             tensors[DIVISORS] = Tensor("F32", (len(rope.divisors),), data, exact=True)
     general = {"architecture": architecture.name, "type": "model"}
+    if (card := source.metadata.model_card) and card.license:
+        general["license"] = card.license
     keys = {f"general.{key}": typed(Kind.STRING, value) for key, value in general.items()}
     keys |= {f"{architecture.name}.{key}": value for key, value in own.items()}
     return keys | tokenizer_keys(files, config, architecture.name, sizes[VOCABULARY], notes), tensors

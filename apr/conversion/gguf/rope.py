@@ -53,8 +53,10 @@ def _yarn_attention(factor: float) -> float:
 def export_rope(
     config: Settings, kinds: Sequence[str], head_size: int, context: int, notes: list[str]
 ) -> Rope:
-    rope = Settings(config.section("rope_parameters") or config.section("rope_scaling"), config.values)
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    # Model cards tell users to add rope_scaling by hand, and transformers then follows it.
+    newer, older = config.section("rope_parameters"), config.section("rope_scaling")
+    rope = Settings(newer | older, config.values)
+    kind = (older or newer).get("rope_type") or (older or newer).get("type") or "default"
     if kind not in kinds:
         raise UnsupportedError(
             f"its RoPE scaling is {kind!r:.60}, and GGUF holds only {', '.join(kinds)} for this architecture"

@@ -107,8 +107,8 @@ def to_gguf(
         with located(f"tensor {module.hugging_face!r}"):
             if module.transposed and tensor.decodable_type().quantized and not may_decode:
                 raise UnsupportedError(
-                    f"GGUF stores it transposed, which its {tensor.dtype} blocks do not allow. Export from the "
-                    "unquantized model with -q, or accept the loss and decode it with --dtype float16"
+                    f"GGUF stores it transposed, which its {tensor.dtype} blocks do not allow. Export "
+                    "the unquantized model with -q, or accept the loss and decode it with --dtype float16"
                 )
             if module.transposed:
                 decoded += tensor.decodable_type().quantized

@@ -8,7 +8,7 @@ from tests.tiny import Gguf, write_folder
 
 @pytest.fixture
 def export(tmp_path):
-    """export(config, weights, files, **options) gives the GGUF as gguf-py reads it, with `path` and `report`."""
+    """export(config, weights, files, **options) gives gguf-py's reading, with `path` and `report`."""
     numbers = itertools.count()
 
     def run(config, weights, files=None, **options):

@@ -97,6 +97,12 @@ class TestRope:
         out = export(config | {"rope_scaling": {"type": kind, "factor": 4}}, weights)
         assert (out["llama.rope.scaling.type"], out["llama.rope.scaling.factor"]) == (kind, 4)
 
+    def test_scaling_added_by_hand_to_a_newer_config(self, export):
+        config, weights = decoder("qwen3")
+        config["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6}
+        out = export(config | {"rope_scaling": {"type": "yarn", "factor": 4}}, weights)
+        assert (out["qwen3.rope.scaling.type"], out["qwen3.rope.freq_base"]) == ("yarn", 1e6)
+
     def test_yarn_settings_that_llama_cpp_ignores_are_reported(self, export):
         config, weights = decoder()
         scaling = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "beta_fast": 16}
@@ -358,3 +364,4 @@ def test_the_card_travels_and_equal_models_give_equal_files(export, monkeypatch)
         outputs.append(export(*decoder(), files).path)
     assert outputs[0].read_bytes() == outputs[1].read_bytes()
     assert apr.inspect(outputs[0]).metadata.model_card.license.lower() == "mit"
+    assert Gguf(outputs[0])["general.license"].lower() == "mit"

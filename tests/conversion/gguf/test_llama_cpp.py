@@ -12,7 +12,7 @@ from apr.conversion.recipes import RECIPES
 from tests import llamacpp
 from tests.hub import GPT2, SMOLLM_135M, model_folder
 from tests.llamacpp import PROSE
-from tests.tiny import Gguf, decoder, gpt2, write_folder, write_imatrix
+from tests.tiny import Gguf, decoder, gpt2, random_weights, write_folder, write_imatrix
 
 pytestmark = pytest.mark.models
 
@@ -239,6 +239,27 @@ def test_every_recipe_mixes_as_llama_quantize_does(tmp_path, name):
         for source in (folder, plain):
             apr.convert(source, tmp_path / "ours.gguf", quantize=recipe, pure=pure, sync=False)
             assert_same_mix(tmp_path / "ours.gguf", theirs)
+
+
+@pytest.mark.parametrize("experts", [4, 8])
+def test_a_mixture_of_experts_mixes_as_llama_quantize_does(tmp_path, experts):
+    apr.convert(
+        write_folder(tmp_path / "model", *decoder(layers=8, width=256, head=64)), tmp_path / "dense.gguf"
+    )
+    shapes = {f"blk.{at}.ffn_gate_inp.weight": (experts, 256) for at in range(8)}
+    shapes |= {
+        f"blk.{at}.ffn_{part}_exps.weight": (experts, 2, 256) for at in range(8) for part in ("up", "down")
+    }
+    with apr.open(tmp_path / "dense.gguf") as dense:
+        tensors = {name: dense[name] for name in dense if ".ffn_" not in name} | random_weights(shapes)
+        files = {"metadata.gguf": dense.read_file("metadata.gguf")}
+    counts = {"llama.expert_count": experts, "llama.expert_used_count": 2}
+    apr.save(tensors, tmp_path / "f32.gguf", files=files, metadata=counts)
+    for recipe in RECIPES:
+        apr.convert(tmp_path / "f32.gguf", tmp_path / "ours.gguf", quantize=recipe, sync=False)
+        assert_same_mix(
+            tmp_path / "ours.gguf", llamacpp.quantize(tmp_path / "f32.gguf", tmp_path / "theirs.gguf", recipe)
+        )
 
 
 @pytest.mark.parametrize(("name", "recipe"), [("smollm", "q4_k_m"), ("smollm", "q4_0"), ("gpt2", "q5_1")])

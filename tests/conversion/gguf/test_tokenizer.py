@@ -65,6 +65,7 @@ def test_every_spelling_of_the_merges_gives_the_same_file(export):
     assert pairs[KEY + "merges"] == joined
     for files in (
         {"tokenizer.json": with_model(merges=joined)},
+        {"tokenizer.json": json.loads(json.dumps(tokenizer()), parse_int=float)},
         {"tokenizer.json": with_model(merges=[]), "merges.txt": text.encode("utf-8-sig")},
         {"tokenizer.json": json.dumps(tokenizer(), ensure_ascii=False).encode("utf-8-sig")},
         slow | {"merges.txt": "\n".join(joined).encode("utf-16")},
