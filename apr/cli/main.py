@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from apr import backend, backends
+from apr._kernels import backend, backends
 from apr.cli.output import printable
 from apr.constants import VERSION
 from apr.errors import AprError

@@ -141,7 +141,7 @@ def _write(
         size = write_parts(parts, inner, job, end_with_crc=True)
         method = _METHODS.index(Compression.LZ4 if compression is Compression.LZ4 else Compression.ZSTD)
         parts, job = (
-            [_WRAPPER.pack(WRAPPER_MAGIC, method, size), in_memory(compress(inner.data, compression))],
+            [_WRAPPER.pack(WRAPPER_MAGIC, method, size), in_memory(compress(inner.content(), compression))],
             Job(1),
         )
     with open_sink(destination, sync=sync) as sink:
