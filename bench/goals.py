@@ -71,6 +71,10 @@ GOALS["load-encrypted-plain"] = Goal("Load an encrypted file", "safetensors, une
 GOALS["compress"] = Goal("Compress bf16", "zipnn", 1.5)
 GOALS["decompress"] = Goal("Decompress bf16", "zipnn", 1.2)
 
+# Scale
+GOALS["scale-size"] = Goal("Convert 8 GiB", "800 MiB, 11 times", 1)
+GOALS["scale-count"] = Goal("Save and load 100,000 tensors", "10,000, 10 times", 0.9)
+
 # Whole processes, on two threads
 GOALS["job-q4_0"] = Goal("SmolLM2-360M to pure Q4_0", "llama-quantize", 3)
 GOALS["job-gguf"] = Goal("GPT-2, F16 GGUF to Q4_K_M", "llama-quantize", 8)

@@ -1,6 +1,7 @@
 """What many tests share. `Anatomy` reads the streamed layout by docs/format.md, with none of apr's code."""
 
 import io
+import json
 import struct
 import subprocess
 import sys
@@ -143,3 +144,20 @@ def forge(table=(), chunks=(), *, metadata=None, compression=0, chunk_count=None
 
 def flipped(data, position, bits=0x01):
     return data[:position] + bytes([data[position] ^ bits]) + data[position + 1 :]
+
+
+def sparse_model(path, shapes):
+    """A safetensors file of float16 zeros that takes no room. Returns where its data starts."""
+    header, end = {}, 0
+    for name, (rows, columns) in shapes.items():
+        header[name] = {
+            "dtype": "F16",
+            "shape": [rows, columns],
+            "data_offsets": [end, end := end + 2 * rows * columns],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    return 8 + len(text)

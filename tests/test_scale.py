@@ -1,7 +1,6 @@
 """Huge tensors, many tensors, big models and a real cluster."""
 
 import cProfile
-import json
 import os
 import pstats
 import signal
@@ -16,7 +15,7 @@ import numpy as np
 import pytest
 
 import apr
-from tests.support import PEAK, ROOT, python, raw, weights
+from tests.support import PEAK, ROOT, python, raw, sparse_model, weights
 
 pytestmark = pytest.mark.slow
 GIB = 1 << 30
@@ -28,22 +27,6 @@ def _free_the_disk(tmp_path):
     for file in tmp_path.rglob("*.*"):
         if file.is_file():
             file.unlink()
-
-
-def sparse_model(path, shapes):
-    """A safetensors file of float16 zeros that takes no room. Returns where its data starts."""
-    header, end = {}, 0
-    for name, (rows, columns) in shapes.items():
-        header[name] = {
-            "dtype": "F16",
-            "shape": [rows, columns],
-            "data_offsets": [end, end := end + 2 * rows * columns],
-        }
-    text = json.dumps(header).encode().ljust(-(-len(json.dumps(header)) // 8) * 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
-    return 8 + len(text)
 
 
 def test_markers_past_2_to_the_31_elements_and_4_gib(tmp_path, path, keys):

@@ -14,7 +14,7 @@ import pytest
 
 import apr
 from apr.storage.sinks import AtomicFile
-from tests.support import ROOT, assert_same, raw, weights
+from tests.support import ROOT, assert_same, raw, sparse_model, weights
 
 OLD = {f"t{index}": weights(8, 64, seed=index) for index in range(3)}
 NEW = {f"t{index}": weights(8, 64, seed=9 + index) for index in range(3)}
@@ -151,13 +151,11 @@ def test_a_real_limit_on_size_fails_the_command(tmp_path, path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_long_job_cleanly(tmp_path, path, number):
-    header = b'{"w":{"dtype":"F32","shape":[16777216,1024],"data_offsets":[0,68719476736]}}'
-    with (tmp_path / "in.safetensors").open("wb") as file:  # 64 GiB, all of it a hole
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(8 + len(header) + (64 << 30))
+    source = tmp_path / "in.safetensors"
+    sparse_model(source, {"w": (1 << 25, 1024)})  # 64 GiB
     apr.save(OLD, path)
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with command("convert", file.name, path, "--force", "--compress", "zstd", preexec_fn=restore) as process:
+    with command("convert", source, path, "--force", "--compress", "zstd", preexec_fn=restore) as process:
         while not any(entry.stat().st_size for entry in tmp_path.glob(".*.partial")):
             assert process.poll() is None
             time.sleep(0.01)

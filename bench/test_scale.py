@@ -1,0 +1,90 @@
+"""Does a large model take proportional time, and what are the machine's limits?"""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+import apr
+from tests.hub import GPT2, model_folder
+from tests.support import sparse_model
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def place(tmp_path):
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+def test_ten_times_the_model(compare, place):
+    """8 GiB may take 11 times as long as 800 MiB, so the peer is the small job run 11 times."""
+
+    def convert(name, number=0):
+        return apr.convert(
+            place / f"{name}.safetensors", place / f"{number}.apr", quantize="q4_0", threads=2, sync=False
+        )
+
+    def clear():
+        for file in place.glob("*.apr"):
+            file.unlink()
+
+    for name, count in (("small", 25), ("large", 256)):
+        sparse_model(place / f"{name}.safetensors", {f"t{index}": (4096, 4096) for index in range(count)})
+    report = compare(
+        "scale-size",
+        lambda: convert("large"),
+        lambda: [convert("small", n) for n in range(11)],
+        rounds=4,
+        setup=clear,
+    )
+    assert report.weights == 1 << 32
+
+
+def test_ten_times_the_tensors(compare):
+    model = {f"tensor.{index}": np.full(4, index) for index in range(100_000)}
+    tenth = dict(list(model.items())[:10_000])
+
+    def round_trip(tensors):
+        return apr.load_from_bytes(apr.save_to_bytes(tensors))
+
+    loaded = compare(
+        "scale-count", lambda: round_trip(model), lambda: [round_trip(tenth) for _ in range(10)], rounds=3
+    )
+    assert loaded["tensor.99999"][0] == 99_999
+
+
+@pytest.mark.parametrize("quantize", ["q4_0", "q4_k_m"])
+def test_one_cores_rate(benchmark, place, quantize):
+    """The whole pipeline on one thread, from bf16, for the estimates in docs/scale.md."""
+    apr.convert(model_folder(GPT2), place / "in.gguf", dtype="bfloat16")
+    report = benchmark.pedantic(
+        lambda: apr.convert(place / "in.gguf", place / "out.apr", quantize=quantize, threads=1, sync=False),
+        setup=lambda: (place / "out.apr").unlink(missing_ok=True),
+        rounds=5,
+    )
+    assert apr.verify(place / "out.apr").parameters == report.weights
+    benchmark.extra_info.update(
+        recipe=quantize,
+        weights_per_second=report.weights / benchmark.stats.stats.min,
+        bits=report.bits_per_weight,
+    )
+
+
+@pytest.mark.parametrize("limit", ["write", "write-and-sync"])
+def test_writing_limit(benchmark, place, limit):
+    piece, count = np.random.default_rng(0).bytes(MIB), 256
+
+    def write():
+        with open(place / "file", "wb", buffering=0) as file:
+            os.posix_fallocate(file.fileno(), 0, count * MIB)
+            for _ in range(count):
+                file.write(piece)
+            if limit == "write-and-sync":
+                os.fsync(file.fileno())
+
+    benchmark.pedantic(write, setup=lambda: (place / "file").unlink(missing_ok=True), rounds=7)
+    assert (place / "file").stat().st_size == count * MIB
+    benchmark.extra_info.update(limit=limit, bytes_per_second=count * MIB / benchmark.stats.stats.min)
