@@ -3,10 +3,10 @@
 What `__all__` lists is public, and so are the modules `metadata`, `security`, `aprender` and `torch`.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from apr._kernels import backend, backends
 from apr.constants import (
     FORMAT_VERSION,
     HEADER_SIZE,
@@ -29,6 +29,15 @@ from apr.errors import (
     SignatureError,
     UnsupportedError,
 )
+
+try:
+    from apr._kernels import backend, backends
+except UnsupportedError as _error:
+    # A wrong APR_BACKEND fails here, before the command can catch anything.
+    if sys.argv[0].rpartition("/")[2] != "apr" and not (sys.argv[0] == "-m" and "apr" in sys.orig_argv):
+        raise
+    print(f"apr: {_error}", file=sys.stderr)
+    sys.exit(2)
 
 __version__ = _VERSION
 

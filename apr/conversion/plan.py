@@ -79,6 +79,9 @@ class Planner:
             choice = choices[old.alias or name]
             if old.alias is None:
                 dtype = target.stored_type(name, old, choice.dtype)
+                if dtype != choice.dtype and choice.dtype in DTYPES and DTYPES[choice.dtype].quantized:
+                    wanted = choice.wanted or (choice.dtype if self.recipe else None)
+                    choice = choices[name] = Choice(dtype, f"{target.name} cannot hold {choice.dtype}", wanted)
                 weights = importance.get(name) if _takes_importance(dtype) else None
                 new = recoded(old, dtype, f"{source.name}: tensor {name!r}", weights)
             else:
