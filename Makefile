@@ -21,6 +21,7 @@ demo: build
 
 build: .venv/has-apr
 	$(BIN)/python setup.py --quiet build_ext --inplace
+	$(BIN)/python -m compileall -q apr
 
 lint: build .venv/has-test
 	$(BIN)/ruff check .

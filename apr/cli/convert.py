@@ -170,7 +170,7 @@ def _as_json(report: Report) -> dict[str, Any]:
         "weights": report.weights,
         "bits_per_weight": report.bits_per_weight,
         "fallback_share": report.fallback_share,
-        "tensors": [tensor._asdict() for tensor in report.tensors],
+        "tensors": [vars(tensor) for tensor in report.tensors],
     }
 
 

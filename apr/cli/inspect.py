@@ -100,5 +100,5 @@ def info_as_json(info: ModelInfo) -> dict[str, Any]:
         "parameters": info.parameters,
         "metadata": info.metadata.to_dict(),
         "files": info.files,
-        "tensors": [tensor._asdict() for tensor in info.tensors],
+        "tensors": [vars(tensor) for tensor in info.tensors],
     }

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from apr.dtypes import DTYPES
 
 
-class TensorReport(NamedTuple):
+@dataclass(frozen=True)
+class TensorReport:
     """One tensor. `reason` says why it does not have the type asked for; `wanted` is set if it fell back."""
 
     name: str

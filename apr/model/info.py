@@ -23,7 +23,8 @@ class Header(NamedTuple):
     payload_offset: int = 0
 
 
-class TensorInfo(NamedTuple):
+@dataclass(frozen=True)
+class TensorInfo:
     """A tensor's description. `alias` names the earlier tensor whose bytes it shares, if any."""
 
     name: str

@@ -174,7 +174,7 @@ def test_what_a_later_writer_may_add_is_unsupported_or_skipped(path):
     path.write_bytes(forge([U8 | {"dtype": "Q9_Z", "shape": [7]}], [(0, bytes(range(64)))]))
     apr.convert(path, path, compression="zstd")
     apr.convert(path, path)
-    assert apr.verify(path).tensors[0][:4] == ("t", "Q9_Z", (7,), 64)
+    assert apr.verify(path).tensors == (apr.TensorInfo("t", "Q9_Z", (7,), 64),)
     assert bytes(range(64)) in path.read_bytes()
     with pytest.raises(apr.UnsupportedError, match="tensor 't': its type 'Q9_Z'"):
         apr.load(path)
