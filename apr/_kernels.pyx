@@ -31,6 +31,7 @@ cdef extern from "apr.h" nogil:
         void *dst
         size_t count
         apr_importance importance
+        bint huge
 
     ctypedef struct apr_fault:
         size_t index
@@ -135,7 +136,7 @@ def recode(src, str src_type, dst, str dst_type, importance, size_t first, size_
     if run.count % layout.block_length:
         raise ValueError(f"{run.count} elements are not whole blocks of {dst_type}")
     target = borrow_output(dst, run.count // layout.block_length * layout.block_bytes, source)
-    run.src, run.dst, run.importance.values = source.start, target.start, NULL
+    run.src, run.dst, run.importance, run.huge = source.start, target.start, apr_importance(NULL, 0, 0), False
     if importance is not None and run.count:
         weights = borrow(importance)
         if not weights.size or weights.size % (4 * layout.block_length) or first % layout.block_length:

@@ -19,7 +19,9 @@ def library(name="ggml-base"):
     if package is None:
         raise ModuleNotFoundError("llama-cpp-python is not installed", name="llama_cpp")
     folder = Path(package.origin).parent / "lib"
-    return ctypes.CDLL(str(next(path for path in folder.glob(f"lib{name}.*") if path.suffix in (".so", ".dylib"))))
+    return ctypes.CDLL(
+        str(next(path for path in folder.glob(f"lib{name}.*") if path.suffix in (".so", ".dylib")))
+    )
 
 
 def quantizer(x, dtype, out, importance=None):
@@ -31,7 +33,9 @@ def quantizer(x, dtype, out, importance=None):
     function.argtypes = [ctypes.c_int, _POINTER, _POINTER, _COUNT, _COUNT, _COUNT, _POINTER]
     weights = None if importance is None else _pointer(np.ascontiguousarray(importance, np.float32))
     rows, columns = x.size // x.shape[-1], x.shape[-1]
-    return functools.partial(function, DTYPES[dtype].ggml_id, _pointer(x), _pointer(out), 0, rows, columns, weights)
+    return functools.partial(
+        function, DTYPES[dtype].ggml_id, _pointer(x), _pointer(out), 0, rows, columns, weights
+    )
 
 
 def dequantizer(data, dtype, out):

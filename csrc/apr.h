@@ -7,10 +7,26 @@
 #include <stdint.h>
 
 typedef enum {
-    APR_F32, APR_F16, APR_BF16,         /* read and written directly by every kernel */
-    APR_F64, APR_F8_E4M3, APR_F8_E5M2,  /* read only, through float32 */
-    APR_Q4_0, APR_Q4_1, APR_Q5_0, APR_Q5_1, APR_Q8_0, APR_Q4_K, APR_Q5_K, APR_Q6_K,
-    APR_IQ4_NL, APR_Q2_K, APR_Q3_K,     /* read only */
+    /* Every kernel reads and writes these directly. */
+    APR_F32,
+    APR_F16,
+    APR_BF16,
+    /* These are only read, through float32. */
+    APR_F64,
+    APR_F8_E4M3,
+    APR_F8_E5M2,
+    /* Block types. The last three are only read. */
+    APR_Q4_0,
+    APR_Q4_1,
+    APR_Q5_0,
+    APR_Q5_1,
+    APR_Q8_0,
+    APR_Q4_K,
+    APR_Q5_K,
+    APR_Q6_K,
+    APR_IQ4_NL,
+    APR_Q2_K,
+    APR_Q3_K,
     APR_TYPE_COUNT
 } apr_type;
 
@@ -42,6 +58,7 @@ typedef struct {
     void *dst;
     size_t count;
     apr_importance importance;
+    bool huge; /* the output is too large to stay in the caches; apr_recode decides this */
 } apr_run;
 
 /* An element that the target type cannot hold. */
@@ -63,6 +80,7 @@ void apr_split_planes(const void *src, void *dst, size_t words, size_t width, bo
 void apr_join_planes(const void *src, void *dst, size_t words, size_t width, bool rotate);
 
 /* dst[c][r] = src[r][c] for a window of a matrix whose rows start `src_stride` bytes apart. */
-void apr_transpose(const void *src, size_t src_stride, void *dst, size_t rows, size_t columns, size_t item_size);
+void apr_transpose(const void *src, size_t src_stride, void *dst, size_t rows, size_t columns,
+                   size_t item_size);
 
 #endif

@@ -15,7 +15,6 @@ typedef struct {
     apr_run_kernel *quantize; /* F32, F16 or BF16 to a 32-element type, by plain rounding */
     apr_run_kernel *search;   /* the same to a K type, or to any 4- or 5-bit type with importance */
     apr_run_kernel *decode;   /* a block type, F32, F16 or BF16 to one of those three */
-    apr_run_kernel *decode_streaming; /* the same, for an output that would not stay in the caches */
     apr_plane_kernel *split_planes, *join_planes;
     apr_transpose_kernel *transpose;
 } apr_backend;
@@ -35,7 +34,8 @@ INLINE apr_run part_of(const apr_run *run, size_t start, size_t count) {
     part.src = (const uint8_t *)run->src + bytes_of(run->from, start);
     part.dst = (uint8_t *)run->dst + bytes_of(run->to, start);
     part.count = count;
-    if (part.importance.values) part.importance.first = (part.importance.first + start) % part.importance.columns;
+    if (part.importance.values)
+        part.importance.first = (part.importance.first + start) % part.importance.columns;
     return part;
 }
 

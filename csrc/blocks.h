@@ -15,16 +15,39 @@
 enum { BLOCK = 32, SUPER_BLOCK = 256 };
 
 /* Every field is bytes, so a block may lie at any address. d, m and dmin are float16. */
-typedef struct { uint8_t d[2], qs[16]; } block_q4_0; /* also IQ4_NL */
-typedef struct { uint8_t d[2], m[2], qs[16]; } block_q4_1;
-typedef struct { uint8_t d[2], qh[4], qs[16]; } block_q5_0;
-typedef struct { uint8_t d[2], m[2], qh[4], qs[16]; } block_q5_1;
-typedef struct { uint8_t d[2]; int8_t qs[32]; } block_q8_0;
-typedef struct { uint8_t scales[16], qs[64], d[2], dmin[2]; } block_q2_k;
-typedef struct { uint8_t hmask[32], qs[64], scales[12], d[2]; } block_q3_k;
-typedef struct { uint8_t d[2], dmin[2], scales[12], qs[128]; } block_q4_k;
-typedef struct { uint8_t d[2], dmin[2], scales[12], qh[32], qs[128]; } block_q5_k;
-typedef struct { uint8_t ql[128], qh[64]; int8_t scales[16]; uint8_t d[2]; } block_q6_k;
+typedef struct {
+    uint8_t d[2], qs[16];
+} block_q4_0; /* also IQ4_NL */
+typedef struct {
+    uint8_t d[2], m[2], qs[16];
+} block_q4_1;
+typedef struct {
+    uint8_t d[2], qh[4], qs[16];
+} block_q5_0;
+typedef struct {
+    uint8_t d[2], m[2], qh[4], qs[16];
+} block_q5_1;
+typedef struct {
+    uint8_t d[2];
+    int8_t qs[32];
+} block_q8_0;
+typedef struct {
+    uint8_t scales[16], qs[64], d[2], dmin[2];
+} block_q2_k;
+typedef struct {
+    uint8_t hmask[32], qs[64], scales[12], d[2];
+} block_q3_k;
+typedef struct {
+    uint8_t d[2], dmin[2], scales[12], qs[128];
+} block_q4_k;
+typedef struct {
+    uint8_t d[2], dmin[2], scales[12], qh[32], qs[128];
+} block_q5_k;
+typedef struct {
+    uint8_t ql[128], qh[64];
+    int8_t scales[16];
+    uint8_t d[2];
+} block_q6_k;
 
 static const apr_layout LAYOUTS[APR_TYPE_COUNT] = {
     [APR_F32] = {"F32", 1, 4, true},
@@ -67,12 +90,12 @@ INLINE int top_code(apr_type type) { return type == APR_Q6_K ? 63 : has_fifth_bi
 INLINE size_t qh_offset(apr_type type) { return has_minimum(type) ? 4 : 2; }
 INLINE size_t qs_offset(apr_type type) { return qh_offset(type) + (has_fifth_bit(type) ? 4 : 0); }
 
-#define UNALIGNED_ACCESS(name, type)                                              \
-    INLINE type read_##name(const void *from) {                                   \
-        type value;                                                               \
-        memcpy(&value, from, sizeof value);                                       \
-        return value;                                                             \
-    }                                                                             \
+#define UNALIGNED_ACCESS(name, type)            \
+    INLINE type read_##name(const void *from) { \
+        type value;                             \
+        memcpy(&value, from, sizeof value);     \
+        return value;                           \
+    }                                           \
     INLINE void write_##name(void *to, type value) { memcpy(to, &value, sizeof value); }
 UNALIGNED_ACCESS(u16, uint16_t)
 UNALIGNED_ACCESS(u32, uint32_t)

@@ -11,11 +11,14 @@
  * BEGIN_TARGET("avx2") and END_TARGET may use those instructions. */
 #if defined(__clang__)
 #define UNROLL PRAGMA(clang loop unroll(full))
-#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define BEGIN_TARGET(features) \
+    PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
 #define UNROLL PRAGMA(GCC unroll 32)
-#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define BEGIN_TARGET(features) \
+    PRAGMA(GCC push_options)   \
+    PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
 #endif
 

@@ -16,7 +16,9 @@ static uint32_t multiply(uint32_t a, uint32_t b) {
     return product;
 }
 
-static uint32_t power_of_x(unsigned exponent) { return apr_crc32_combine(ONE >> exponent % 8, 0, exponent / 8); }
+static uint32_t power_of_x(unsigned exponent) {
+    return apr_crc32_combine(ONE >> exponent % 8, 0, exponent / 8);
+}
 
 void apr_crc32_init(void) {
     shifts[0] = ONE >> 8;
@@ -36,7 +38,8 @@ uint32_t apr_crc32_tables(uint32_t state, const uint8_t *data, size_t size) {
     for (; size >= 16; size -= 16, data += 16) {
         uint32_t head = read_u32(data) ^ state;
         state = 0;
-        UNROLL for (int i = 15; i >= 0; i--) state ^= slices[15 - i][i < 4 ? head >> 8 * i & 255 : data[i]];
+        UNROLL for (int i = 15; i >= 0; i--)
+            state ^= slices[15 - i][i < 4 ? head >> 8 * i & 255 : data[i]];
     }
     for (; size; size--) state = state >> 8 ^ slices[0][(state ^ *data++) & 255];
     return state;

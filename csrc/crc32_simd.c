@@ -4,7 +4,8 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#define BOTH_HALVES(multiply, type, v, by) (multiply((type)v, (type)by, 0x00) ^ multiply((type)v, (type)by, 0x11))
+#define BOTH_HALVES(multiply, type, v, by) \
+    (multiply((type)v, (type)by, 0x00) ^ multiply((type)v, (type)by, 0x11))
 
 BEGIN_TARGET("avx2,pclmul")
 #define KERNEL apr_crc32_pclmul
@@ -37,7 +38,8 @@ END_TARGET
 uint32_t apr_crc32_arm(uint32_t state, const uint8_t *data, size_t size) {
     for (; size >= 8; data += 8, size -= 8)
         __asm__(".arch_extension crc\n\tcrc32x %w0, %w0, %x1" : "+r"(state) : "r"(read_u64(data)));
-    for (; size; data++, size--) __asm__(".arch_extension crc\n\tcrc32b %w0, %w0, %w1" : "+r"(state) : "r"((uint32_t)*data));
+    for (; size; data++, size--)
+        __asm__(".arch_extension crc\n\tcrc32b %w0, %w0, %w1" : "+r"(state) : "r"((uint32_t)*data));
     return state;
 }
 

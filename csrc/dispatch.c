@@ -85,11 +85,15 @@ void apr_init(void) {
 
 const apr_layout *apr_layout_of(apr_type type) { return &LAYOUTS[type]; }
 const apr_backend *apr_active_backend(void) { return available[active].backend; }
-const char *apr_backend_at(size_t index) { return index < available_count ? available[index].backend->name : NULL; }
+const char *apr_backend_at(size_t index) {
+    return index < available_count ? available[index].backend->name : NULL;
+}
 const char *apr_backend_name(void) { return apr_active_backend()->name; }
 void apr_use_backend(size_t index) { active = index; }
 
-uint32_t apr_crc32(uint32_t crc, const void *data, size_t size) { return ~available[active].crc32(~crc, data, size); }
+uint32_t apr_crc32(uint32_t crc, const void *data, size_t size) {
+    return ~available[active].crc32(~crc, data, size);
+}
 
 void apr_split_planes(const void *src, void *dst, size_t words, size_t width, bool rotate) {
     apr_active_backend()->split_planes(src, dst, words, width, rotate);
@@ -99,6 +103,7 @@ void apr_join_planes(const void *src, void *dst, size_t words, size_t width, boo
     apr_active_backend()->join_planes(src, dst, words, width, rotate);
 }
 
-void apr_transpose(const void *src, size_t src_stride, void *dst, size_t rows, size_t columns, size_t item_size) {
+void apr_transpose(const void *src, size_t src_stride, void *dst, size_t rows, size_t columns,
+                   size_t item_size) {
     apr_active_backend()->transpose(src, src_stride, dst, rows, columns, item_size);
 }

@@ -80,7 +80,8 @@ static void start_workers(size_t wanted) {
     sigdelset(&blocked, SIGBUS);
     sigdelset(&blocked, SIGSEGV);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    for (pthread_t thread; pool.workers < wanted && !pthread_create(&thread, NULL, work, NULL); pool.workers++)
+    for (pthread_t thread; pool.workers < wanted && !pthread_create(&thread, NULL, work, NULL);
+         pool.workers++)
         pthread_detach(thread);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }

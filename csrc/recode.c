@@ -8,7 +8,7 @@
 enum {
     TASK = 1 << 16,  /* elements that a thread takes at a time */
     STAGE = 1 << 12, /* elements that pass through float32 at a time; they stay in the first-level cache */
-    STREAMING_BYTES = 32 << 20, /* an output of this size would not stay in the caches */
+    HUGE_BYTES = 32 << 20,
 };
 
 static float widen_f8_e4m3(uint8_t byte) {
@@ -88,8 +88,8 @@ static apr_fault locate_fault(const apr_backend *backend, const apr_run *run, si
     float values[SUPER_BLOCK];
     stage(backend, &part, values);
     size_t first = 0;
-    for (apr_run staged = {APR_F32, run->to, values, part.dst, unit, part.importance}; first + block < unit;
-         first += block) {
+    for (apr_run staged = {APR_F32, run->to, values, part.dst, unit, part.importance, false};
+         first + block < unit; first += block) {
         apr_run one = part_of(&staged, first, block);
         if (!convert(backend, &one)) break;
     }
@@ -102,8 +102,8 @@ static apr_fault locate_fault(const apr_backend *backend, const apr_run *run, si
 }
 
 typedef struct {
-    apr_backend backend;
-    const apr_run *run;
+    const apr_backend *backend;
+    apr_run run;
     atomic_size_t first_failure; /* where the earliest failed task starts */
 } recode_job;
 
@@ -111,18 +111,17 @@ static void recode_task(void *context, size_t index) {
     recode_job *job = context;
     size_t start = index * TASK, failure = job->first_failure;
     if (start > failure) return;
-    apr_run part = part_of(job->run, start, min_size(TASK, job->run->count - start));
-    if (convert(&job->backend, &part)) return;
+    apr_run part = part_of(&job->run, start, min_size(TASK, job->run.count - start));
+    if (convert(job->backend, &part)) return;
     while (start < failure && !atomic_compare_exchange_weak(&job->first_failure, &failure, start)) {}
 }
 
 bool apr_recode(const apr_run *run, size_t threads, apr_fault *fault) {
-    recode_job job = {*apr_active_backend(), run, SIZE_MAX};
-    if (kernel_for(&job.backend, run) == job.backend.decode && bytes_of(run->to, run->count) >= STREAMING_BYTES)
-        job.backend.decode = job.backend.decode_streaming;
+    recode_job job = {apr_active_backend(), *run, SIZE_MAX};
+    job.run.huge = bytes_of(run->to, run->count) >= HUGE_BYTES;
     apr_parallel(recode_task, &job, (run->count + TASK - 1) / TASK, threads);
     if (job.first_failure == SIZE_MAX) return true;
-    *fault = locate_fault(&job.backend, run, job.first_failure);
+    *fault = locate_fault(job.backend, run, job.first_failure);
     return false;
 }
 

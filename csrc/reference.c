@@ -64,14 +64,16 @@ bool apr_scalar_quantize(const apr_run *run) {
             x[i] = read_element(run->from, run->src, start + i);
             if (!isfinite(x[i])) return false;
         }
-        bool fits = run->to == APR_Q8_0 ? quantize_q8_0(x, (block_q8_0 *)block)
-                                        : quantize_nibbles(run->to, x, block);
+        bool fits =
+            run->to == APR_Q8_0 ? quantize_q8_0(x, (block_q8_0 *)block) : quantize_nibbles(run->to, x, block);
         if (!fits) return false;
     }
     return true;
 }
 
-static int field(uint32_t word, int position, int width) { return (int)(word >> position) & ((1 << width) - 1); }
+static int field(uint32_t word, int position, int width) {
+    return (int)(word >> position) & ((1 << width) - 1);
+}
 static float read_scale(const uint8_t *half) { return widen_f16(read_u16(half)); }
 
 static void decode_nibbles(apr_type type, const uint8_t *block, float y[BLOCK]) {
@@ -92,7 +94,9 @@ static void decode_q8_0(const block_q8_0 *block, float y[BLOCK]) {
 }
 
 /* Element i of 256 two-bit fields in 64 bytes. */
-static int two_bits(const uint8_t *bytes, int i) { return field(bytes[i / 128 * 32 + i % 32], i / 32 % 4 * 2, 2); }
+static int two_bits(const uint8_t *bytes, int i) {
+    return field(bytes[i / 128 * 32 + i % 32], i / 32 % 4 * 2, 2);
+}
 
 static void decode_q2_k(const block_q2_k *block, float y[SUPER_BLOCK]) {
     float d = read_scale(block->d), dmin = read_scale(block->dmin);
@@ -114,7 +118,8 @@ static void decode_q3_k(const block_q3_k *block, float y[SUPER_BLOCK]) {
 }
 
 /* Q4_K, and Q5_K, which begins alike and has `qh`. */
-static void decode_q45_k(const block_q4_k *block, const uint8_t *qs, const uint8_t *qh, float y[SUPER_BLOCK]) {
+static void decode_q45_k(const block_q4_k *block, const uint8_t *qs, const uint8_t *qh,
+                         float y[SUPER_BLOCK]) {
     float d = read_scale(block->d), dmin = read_scale(block->dmin);
     const uint8_t *packed = block->scales;
     for (int j = 0; j < 8; j++) {
@@ -130,7 +135,8 @@ static void decode_q45_k(const block_q4_k *block, const uint8_t *qs, const uint8
 static void decode_q6_k(const block_q6_k *block, float y[SUPER_BLOCK]) {
     float d = read_scale(block->d);
     for (int i = 0; i < SUPER_BLOCK; i++) {
-        int code = field(block->ql[i / 128 * 64 + i % 64], i / 64 % 2 * 4, 4) + 16 * two_bits(block->qh, i) - 32;
+        int code =
+            field(block->ql[i / 128 * 64 + i % 64], i / 64 % 2 * 4, 4) + 16 * two_bits(block->qh, i) - 32;
         y[i] = d * block->scales[i / 16] * (float)code;
     }
 }
@@ -139,7 +145,9 @@ static void decode_block(apr_type type, const void *block, float *y) {
     const block_q4_k *q4_k = block;
     const block_q5_k *q5_k = block;
     switch (type) {
-    case APR_F32: case APR_F16: case APR_BF16: y[0] = read_element(type, block, 0); break;
+    case APR_F32:
+    case APR_F16:
+    case APR_BF16: y[0] = read_element(type, block, 0); break;
     case APR_Q8_0: decode_q8_0(block, y); break;
     case APR_Q2_K: decode_q2_k(block, y); break;
     case APR_Q3_K: decode_q3_k(block, y); break;

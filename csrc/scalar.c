@@ -1,4 +1,5 @@
-/* The backend for any CPU: the reference's quantizers and decoders, the search on one lane, and plain loops. */
+/* The backend for any CPU: the reference's quantizers and decoders, the search on one lane, and plain loops.
+ */
 #include "backend.h"
 
 #include "vector/portable.h"
@@ -19,19 +20,23 @@ void apr_scalar_split_planes(const uint8_t *src, uint8_t *dst, size_t words, siz
 void apr_scalar_join_planes(const uint8_t *src, uint8_t *dst, size_t words, size_t width, bool rotate) {
     for (size_t plane = 0; plane < width; plane++) {
         const uint8_t *own = src + plane * words, *next = src + (plane + 1) % width * words;
-        for (size_t i = 0; i < words; i++) dst[i * width + plane] = rotate ? (uint8_t)(own[i] >> 1 | next[i] << 7) : own[i];
+        for (size_t i = 0; i < words; i++)
+            dst[i * width + plane] = rotate ? (uint8_t)(own[i] >> 1 | next[i] << 7) : own[i];
     }
 }
 
-INLINE void transpose_items(const uint8_t *src, size_t src_stride, uint8_t *dst, size_t rows, size_t columns, size_t item_size) {
+INLINE void transpose_items(const uint8_t *src, size_t src_stride, uint8_t *dst, size_t rows, size_t columns,
+                            size_t item_size) {
     enum { BAND = 32 }; /* source rows, whose lines stay in the cache from one column to the next */
     for (size_t top = 0; top < rows; top += BAND)
         for (size_t column = 0; column < columns; column++)
             for (size_t row = top; row < min_size(top + BAND, rows); row++)
-                memcpy(dst + (column * rows + row) * item_size, src + row * src_stride + column * item_size, item_size);
+                memcpy(dst + (column * rows + row) * item_size, src + row * src_stride + column * item_size,
+                       item_size);
 }
 
-void apr_scalar_transpose(const uint8_t *src, size_t src_stride, uint8_t *dst, size_t rows, size_t columns, size_t item_size) {
+void apr_scalar_transpose(const uint8_t *src, size_t src_stride, uint8_t *dst, size_t rows, size_t columns,
+                          size_t item_size) {
     switch (item_size) {
     case 1: transpose_items(src, src_stride, dst, rows, columns, 1); break;
     case 2: transpose_items(src, src_stride, dst, rows, columns, 2); break;
@@ -46,7 +51,6 @@ const apr_backend apr_scalar = {
     .quantize = apr_scalar_quantize,
     .search = search,
     .decode = apr_scalar_decode,
-    .decode_streaming = apr_scalar_decode,
     .split_planes = apr_scalar_split_planes,
     .join_planes = apr_scalar_join_planes,
     .transpose = apr_scalar_transpose,

@@ -17,7 +17,8 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
         return np.dtype(dtype.numpy)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, dtype.numpy))
+    scalar: type[np.generic] = getattr(ml_dtypes, dtype.numpy)
+    return np.dtype(scalar)
 
 
 @functools.lru_cache(maxsize=64)  # NumPy takes microseconds to spell a dtype's name

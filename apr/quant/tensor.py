@@ -35,6 +35,13 @@ def data_shape(dtype: DType, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-1], shape[-1] // dtype.block_length * dtype.block_bytes)
 
 
+def _axes_taken(index: Any) -> int:
+    if index is None or index is ...:
+        return 0
+    array = np.asarray(index)
+    return array.ndim if array.dtype == bool else 1
+
+
 class QuantizedTensor:
     """The blocks of a quantized tensor, with their type and the tensor's shape.
 
@@ -56,15 +63,14 @@ class QuantizedTensor:
         if array.dtype != np.uint8:
             raise TypeError(f"data must be uint8, not {array.dtype}")
         if array.size != math.prod(rows):
-            raise ValueError(
-                f"{self.dtype} of shape {self._shape} takes {math.prod(rows)} bytes, but data has {array.size}"
-            )
+            expected = f"{self.dtype} of shape {self._shape} takes {math.prod(rows)} bytes"
+            raise ValueError(f"{expected}, but data has {array.size}")
         array = np.ascontiguousarray(array)
         self._data = array if array.shape == rows else array.reshape(rows)
 
     @classmethod
     def _of(cls, data: NDArray[np.uint8], dtype: DType, shape: tuple[int, ...]) -> "QuantizedTensor":
-        """Wrap what is known to be right. The checks would be felt beside a kernel that takes microseconds."""
+        """Skip the checks, which would be felt beside a kernel that takes microseconds."""
         tensor = cls.__new__(cls)
         tensor._data, tensor._type, tensor._shape = data, dtype, shape
         return tensor
@@ -104,13 +110,10 @@ class QuantizedTensor:
 
     def __getitem__(self, rows: SupportsIndex | slice | ArrayLike) -> "QuantizedTensor":
         key: tuple[Any, ...] = rows if isinstance(rows, tuple) else (rows,)
-        try:
-            # The slice that is added keeps the last axis, which holds bytes, out of the key's reach.
-            data = self._data[(*key, slice(None))]
-        except IndexError as error:
-            if "too many indices" not in str(error):
-                raise
-            raise IndexError("only whole rows can be picked: dequantize first to reach elements") from None
+        axes = sum(_axes_taken(part) for part in key)
+        if axes >= self.ndim or any(part is ... for part in key[:-1]):
+            raise IndexError("only whole rows can be picked: dequantize first to reach elements")
+        data = self._data[key]
         return self._of(np.ascontiguousarray(data), self._type, (*data.shape[:-1], self._shape[-1]))
 
     def __iter__(self) -> Iterator["QuantizedTensor"]:

@@ -1,13 +1,13 @@
 /* Every kernel, on whichever vector operations were included before. */
 #include "common.h"
 #include "quantize.h"
-#include "search.h"
-#include "pack.h"
-#include "encode.h"
 #include "unpack.h"
 #include "decode.h"
 #include "shuffle.h"
+#include "search.h"
+#include "pack.h"
+#include "encode.h"
 
-#define KERNELS                                                                                     \
-    .quantize = quantize, .search = search, .decode = decode, .decode_streaming = decode_streaming, \
-    .split_planes = split_planes, .join_planes = join_planes, .transpose = transpose
+#define KERNELS                                                                             \
+    .quantize = quantize, .search = search, .decode = decode, .split_planes = split_planes, \
+    .join_planes = join_planes, .transpose = transpose

@@ -1,6 +1,6 @@
 /* Helpers that are written once on top of the vector operations. */
 
-enum { ALL_LANES = (1 << LANES) - 1, CACHE_LINE = 64 };
+enum { ALL_LANES = (1 << LANES) - 1, CACHE_LINE = 64, READ_AHEAD = 12 << 10 };
 
 /* Elements `index` onwards of an array of F32, F16 or BF16. */
 INLINE vfloat read_elements(apr_type type, const void *array, size_t index) {
@@ -8,10 +8,18 @@ INLINE vfloat read_elements(apr_type type, const void *array, size_t index) {
     return type == APR_F32 ? read_floats(at) : type == APR_F16 ? read_f16s(at) : read_bf16s(at);
 }
 
+/* The CPU's own prefetching stops at each page. Reaching past a buffer's end is harmless. */
+INLINE void read_ahead(const uint8_t *src, size_t size) {
+    UNROLL for (size_t at = 0; at < size; at += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)src + READ_AHEAD + at));
+}
+
 INLINE vfloat clamp(vfloat v, float low, float high) { return lesser(greater(v, splat(low)), splat(high)); }
 
 /* NaN is not. */
-INLINE bool all_below(vfloat v, float limit) { return mask_bits(less(magnitude(v), splat(limit))) == ALL_LANES; }
+INLINE bool all_below(vfloat v, float limit) {
+    return mask_bits(less(magnitude(v), splat(limit))) == ALL_LANES;
+}
 
 /* Zero where the value is too small to invert. */
 INLINE vfloat reciprocal(vfloat v) {
@@ -28,7 +36,7 @@ INLINE void transpose_lanes(vfloat rows[LANES]) {
 }
 
 /* kernel(type, ...) with the type, which is F32, F16 or BF16, as a constant. */
-#define WITH_FLOAT_TYPE(type, kernel, ...)                   \
-    ((type) == APR_F32   ? kernel(APR_F32, __VA_ARGS__)      \
-     : (type) == APR_F16 ? kernel(APR_F16, __VA_ARGS__)      \
+#define WITH_FLOAT_TYPE(type, kernel, ...)              \
+    ((type) == APR_F32   ? kernel(APR_F32, __VA_ARGS__) \
+     : (type) == APR_F16 ? kernel(APR_F16, __VA_ARGS__) \
                          : kernel(APR_BF16, __VA_ARGS__))

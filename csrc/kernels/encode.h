@@ -5,9 +5,11 @@
 INLINE void read_lanes(apr_type type, const uint8_t *const arrays[LANES], size_t count, vfloat *out) {
     for (size_t i = 0; i < count; i += LANES) {
         vfloat tile[LANES];
-        UNROLL for (size_t lane = 0; lane < LANES; lane++) tile[lane] = read_elements(type, arrays[lane], i);
+        UNROLL for (size_t lane = 0; lane < LANES; lane++)
+            tile[lane] = read_elements(type, arrays[lane], i);
         transpose_lanes(tile);
-        UNROLL for (size_t row = 0; row < LANES; row++) out[i + row] = tile[row];
+        UNROLL for (size_t row = 0; row < LANES; row++)
+            out[i + row] = tile[row];
     }
 }
 
@@ -62,12 +64,20 @@ INLINE line search_leading_group(apr_type type, bool weighted, const group *grou
     return search_group(type, weighted, &lead, NULL);
 }
 
-/* A float16 somewhat above `least`, of which `wanted` is a whole multiple if that costs little. */
-INLINE vfloat choose_unit(vfloat least, float headroom, vfloat wanted, float most_multiples) {
+/* A float16 a little above `least`, of which `wanted` is very nearly a whole multiple if that costs little.
+ * An important element can feel even the float16's rounding, so there may be several `tries` for a kind one.
+ */
+INLINE vfloat choose_unit(vfloat least, float headroom, vfloat wanted, float most_multiples, int tries) {
     const vfloat roomy = least * headroom;
-    const vfloat multiples = nearest(lesser(magnitude(wanted) * reciprocal(roomy) - 0.5f, splat(most_multiples)));
-    const vfloat exact = pick(less(splat(12.0f), multiples), magnitude(wanted) / multiples, roomy);
-    const vfloat unit = nearest_f16(lesser(exact, splat(F16_MAX)));
+    vfloat multiples = nearest(lesser(wanted * reciprocal(roomy) - 0.5f, splat(most_multiples)));
+    vfloat unit = nearest_f16(lesser(roomy, splat(F16_MAX))), least_miss = splat(INFINITY);
+    for (int i = 0; i < tries; i++, multiples -= 1.0f) {
+        const vfloat candidate = nearest_f16(lesser(wanted * reciprocal(multiples), splat(F16_MAX)));
+        const vfloat miss = pick(less(splat(12.0f), multiples),
+                                 magnitude(fused(candidate, multiples, -wanted)), splat(INFINITY));
+        unit = pick(less(miss, least_miss), candidate, unit);
+        least_miss = lesser(miss, least_miss);
+    }
     return unit + pick(less(unit, least), splat(0x1p-24f), splat(0.0f)); /* a subnormal may have lost much */
 }
 
@@ -87,19 +97,21 @@ INLINE bool choose_units(apr_type type, bool weighted, const group *groups, unit
 
     const line lead = search_leading_group(type, weighted, groups);
     const float headroom = type == APR_Q6_K ? 1.03f : 1.015f; /* the best line may be steeper than the span */
-    u->d = choose_unit(span, headroom, lead.scale, most_multiples);
-    u->dmin = choose_unit(depth, headroom, lead.offset, most_multiples);
+    u->d = choose_unit(span, headroom, magnitude(lead.scale), most_multiples, weighted ? 3 : 1);
+    u->dmin = choose_unit(depth, headroom, magnitude(lead.offset), most_multiples, weighted ? 3 : 1);
     u->inverse_d = reciprocal(u->d);
     u->inverse_dmin = reciprocal(u->dmin);
     return true;
 }
 
 /* `ahead` is the next pass's input: its lanes are too many streams for the CPU to foresee. */
-INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const vfloat *importance, uintptr_t ahead, fields *out) {
+INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const vfloat *importance,
+                          uintptr_t ahead, fields *out) {
     const size_t length = group_length(type), count = length_of(type) / length;
     group groups[SUPER_BLOCK / 16];
     units u;
-    for (size_t j = 0; j < count; j++) groups[j] = measure_group(type, x + j * length, importance + j * length);
+    for (size_t j = 0; j < count; j++)
+        groups[j] = measure_group(type, x + j * length, importance + j * length);
     if (!choose_units(type, weighted, groups, &u)) return false;
     *out = (fields){0};
     if (is_k(type)) out->d_and_min = f16_bits(u.d) | f16_bits(u.dmin) << 16;
@@ -132,7 +144,8 @@ INLINE bool search_as(apr_type type, bool weighted, const apr_run *run) {
         gather(run->from, arrays, length, x);
 
         fields encoded;
-        if (!encode_blocks(type, weighted, x, importance, (uintptr_t)arrays[LANES - 1] + stride, &encoded)) return false;
+        if (!encode_blocks(type, weighted, x, importance, (uintptr_t)arrays[LANES - 1] + stride, &encoded))
+            return false;
         for (size_t lane = 0; lane < used; lane++) dst = write_block(type, dst, &encoded, lane);
     }
     return true;

@@ -22,7 +22,8 @@ uint32_t KERNEL(uint32_t state, const uint8_t *data, size_t size) {
         far[i] = apr_crc32_folds[__builtin_ctz(STEP)][i % 2];
         near[i] = apr_crc32_folds[__builtin_ctz(WIDTH)][i % 2];
     }
-    UNROLL for (int i = 0; i < STREAMS; i++) memcpy(&streams[i], data + i * WIDTH, WIDTH);
+    UNROLL for (int i = 0; i < STREAMS; i++)
+        memcpy(&streams[i], data + i * WIDTH, WIDTH);
     streams[0] ^= (vector){state};
     for (data += STEP, size -= STEP; size >= STEP; data += STEP, size -= STEP) {
         UNROLL for (int i = 0; i < STREAMS; i++) {
@@ -31,7 +32,8 @@ uint32_t KERNEL(uint32_t state, const uint8_t *data, size_t size) {
         }
     }
     vector all = streams[0];
-    UNROLL for (int i = 1; i < STREAMS; i++) all = (vector)FOLD(all, near) ^ streams[i];
+    UNROLL for (int i = 1; i < STREAMS; i++)
+        all = (vector)FOLD(all, near) ^ streams[i];
     for (; size >= WIDTH; data += WIDTH, size -= WIDTH) {
         memcpy(&next, data, WIDTH);
         all = (vector)FOLD(all, near) ^ next;

@@ -22,7 +22,7 @@ INLINE vfloat settle_signs(apr_type from, const uint8_t *src, vfloat values, uns
     for (; tied; tied &= tied - 1) {
         size_t block = (size_t)__builtin_ctz(tied);
         vfloat wanted = splat(fabsf(lanes[block]));
-        uint32_t matches = 0;
+        uint32_t matches = 1u << 31; /* in bounds, even if another thread is changing the input */
         UNROLL for (size_t i = 0; i < BLOCK; i += LANES)
             matches |= mask_bits(equal(magnitude(read_elements(from, src, block * BLOCK + i)), wanted)) << i;
         lanes[block] = read_element(from, src, block * BLOCK + (size_t)__builtin_ctz(matches));
@@ -36,7 +36,8 @@ INLINE bool measure_blocks(apr_type from, apr_type to, const uint8_t *src, vfloa
     vfloat highs[LANES], lows[LANES], products[2] = {splat(0.0f), splat(0.0f)};
     UNROLL for (size_t block = 0; block < LANES; block++) {
         UNROLL for (size_t i = 0; i < BLOCK; i += 2 * LANES) {
-            vfloat a = read_elements(from, src, block * BLOCK + i), b = read_elements(from, src, block * BLOCK + i + LANES);
+            vfloat a = read_elements(from, src, block * BLOCK + i),
+                   b = read_elements(from, src, block * BLOCK + i + LANES);
             products[block % 2] = fused(a, b, products[block % 2]);
             highs[block] = i ? greater(highs[block], greater(a, b)) : greater(a, b);
             lows[block] = i ? lesser(lows[block], lesser(a, b)) : lesser(a, b);
@@ -91,32 +92,51 @@ INLINE void write_codes(apr_type to, uint8_t *block, const vint codes[PER_BLOCK]
     write_bytes(qs, low | (vbytes)((vwords)high << 4));
 }
 
+/* What rounding needs to know of LANES blocks. */
+typedef struct {
+    float inverse[LANES], minimum[LANES];
+    uint32_t d_and_m[LANES];
+} pass_scales;
+
+INLINE bool scale_blocks(apr_type from, apr_type to, const uint8_t *src, pass_scales *out) {
+    vfloat scale, minimum;
+    if (!measure_blocks(from, to, src, &scale, &minimum)) return false;
+    write_floats(out->inverse, reciprocal(scale));
+    write_floats(out->minimum, minimum);
+    write_floats(out->d_and_m,
+                 (vfloat)(has_minimum(to) ? f16_bits(scale) | f16_bits(minimum) << 16 : f16_bits(scale)));
+    return true;
+}
+
+INLINE void round_blocks(apr_type from, apr_type to, const uint8_t *src, const pass_scales *scales,
+                         uint8_t *dst) {
+    PRAGMA(GCC unroll 4)
+    for (size_t block = 0; block < LANES; block++, src += bytes_of(from, BLOCK), dst += bytes_of(to, BLOCK)) {
+        read_ahead(src, bytes_of(from, BLOCK));
+        const vfloat inverse = splat(scales->inverse[block]), minimum = splat(scales->minimum[block]);
+        vint codes[PER_BLOCK];
+        UNROLL for (size_t i = 0; i < PER_BLOCK; i++)
+            codes[i] = round_to_code(to, read_elements(from, src, i * LANES), inverse, minimum);
+        memcpy(dst, &scales->d_and_m[block], qh_offset(to));
+        write_codes(to, dst, codes);
+    }
+}
+
+/* Each pass is measured before the one ahead of it is rounded, which hides the latency of the division. */
 INLINE bool quantize_as(apr_type from, apr_type to, const apr_run *run) {
-    enum { PASS = LANES * BLOCK, READ_AHEAD = 4096 };
-    const size_t whole = run->count - run->count % PASS;
+    enum { PASS = LANES * BLOCK };
+    const size_t passes = run->count / PASS;
     const uint8_t *src = run->src;
     uint8_t *dst = run->dst;
-    for (size_t done = 0; done < whole; done += PASS) {
-        vfloat scale, minimum;
-        if (!measure_blocks(from, to, src, &scale, &minimum)) return false;
-        float inverses[LANES], minimums[LANES];
-        uint32_t fields[LANES];
-        write_floats(inverses, reciprocal(scale));
-        write_floats(minimums, minimum);
-        write_floats(fields, (vfloat)(has_minimum(to) ? f16_bits(scale) | f16_bits(minimum) << 16 : f16_bits(scale)));
-
-        PRAGMA(GCC unroll 2)
-        for (size_t block = 0; block < LANES; block++, src += bytes_of(from, BLOCK), dst += bytes_of(to, BLOCK)) {
-            UNROLL for (size_t line = 0; line < bytes_of(from, BLOCK); line += CACHE_LINE)
-                __builtin_prefetch((const void *)((uintptr_t)src + READ_AHEAD + line));
-            vint codes[PER_BLOCK];
-            UNROLL for (size_t i = 0; i < PER_BLOCK; i++)
-                codes[i] = round_to_code(to, read_elements(from, src, i * LANES), splat(inverses[block]), splat(minimums[block]));
-            memcpy(dst, &fields[block], qh_offset(to));
-            write_codes(to, dst, codes);
-        }
+    pass_scales scales[2];
+    for (size_t i = 0; i <= passes; i++) {
+        if (i < passes && !scale_blocks(from, to, src + i * bytes_of(from, PASS), &scales[i % 2]))
+            return false;
+        if (i)
+            round_blocks(from, to, src + (i - 1) * bytes_of(from, PASS), &scales[(i - 1) % 2],
+                         dst + (i - 1) * bytes_of(to, PASS));
     }
-    apr_run rest = part_of(run, whole, run->count - whole);
+    apr_run rest = part_of(run, passes * PASS, run->count % PASS);
     return apr_scalar_quantize(&rest);
 }
 

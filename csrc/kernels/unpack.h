@@ -3,7 +3,8 @@
  *     value = code * scale + offset
  *
  * where the code is a small signed integer and sixteen neighbours, a slice, share the other two. The product
- * is exact, so one fused operation gives the same bits as the reference. Pass `type` and `slice` as constants. */
+ * is exact, so one fused operation gives the same bits as the reference. Pass `type` and `slice` as
+ * constants. */
 
 enum { SLICE = 16, MAX_SLICES = SUPER_BLOCK / SLICE };
 
@@ -12,7 +13,9 @@ typedef struct {
     float scale[MAX_SLICES], offset[MAX_SLICES];
 } block_scales;
 
-INLINE bool has_offset(apr_type type) { return has_minimum(type) || type == APR_Q2_K || type == APR_Q4_K || type == APR_Q5_K; }
+INLINE bool has_offset(apr_type type) {
+    return has_minimum(type) || type == APR_Q2_K || type == APR_Q4_K || type == APR_Q5_K;
+}
 INLINE int group_of(apr_type type, int slice) {
     return type == APR_Q2_K || type == APR_Q3_K || type == APR_Q6_K ? slice : slice / 2;
 }
@@ -52,9 +55,12 @@ INLINE vbytes unpack_codes(apr_type type, const void *block, int slice) {
     case APR_Q3_K: return (two_bits(q3->qs, slice, 0) | bit_fields(q3->hmask + half, group, 1, 2)) - 4;
     case APR_Q4_K: return bit_fields(q4->qs + group / 2 * 32 + half, group % 2 * 4, 4, 0);
     case APR_Q5_K:
-        return bit_fields(q5->qs + group / 2 * 32 + half, group % 2 * 4, 4, 0) | bit_fields(q5->qh + half, group, 1, 4);
+        return bit_fields(q5->qs + group / 2 * 32 + half, group % 2 * 4, 4, 0) |
+               bit_fields(q5->qh + half, group, 1, 4);
     case APR_Q6_K:
-        return (bit_fields(q6->ql + slice / 8 * 64 + slice % 4 * 16, slice / 4 % 2 * 4, 4, 0) | two_bits(q6->qh, slice, 4)) - 32;
+        return (bit_fields(q6->ql + slice / 8 * 64 + slice % 4 * 16, slice / 4 % 2 * 4, 4, 0) |
+                two_bits(q6->qh, slice, 4)) -
+               32;
     default: break;
     }
     vbytes codes = bit_fields(bytes + qs_offset(type), 4 * slice, 4, 0);
@@ -65,7 +71,8 @@ INLINE vbytes unpack_codes(apr_type type, const void *block, int slice) {
 
 /* products[i] = factors[i] * unit, for the first `count` signed bytes at least. */
 INLINE void multiply_out(vbytes factors, int count, float unit, float *products) {
-    UNROLL for (int i = 0; i < count; i += LANES) write_floats(products + i, to_float(widen(factors, i / LANES)) * unit);
+    UNROLL for (int i = 0; i < count; i += LANES)
+        write_floats(products + i, to_float(widen(factors, i / LANES)) * unit);
 }
 
 INLINE void unpack_scales(apr_type type, const void *block, block_scales *out) {
@@ -76,14 +83,18 @@ INLINE void unpack_scales(apr_type type, const void *block, block_scales *out) {
     } else if (type == APR_Q3_K) {
         const block_q3_k *q3 = block;
         uint32_t a = read_u32(q3->scales), b = read_u32(q3->scales + 4), tops = read_u32(q3->scales + 8);
-        vbytes low = (vbytes)(vwords){a, b, a >> 4, b >> 4}, high = (vbytes)(vwords){tops << 4, tops << 2, tops, tops >> 2};
+        vbytes low = (vbytes)(vwords){a, b, a >> 4, b >> 4},
+               high = (vbytes)(vwords){tops << 4, tops << 2, tops, tops >> 2};
         multiply_out(((low & 15) | (high & 48)) - 32, 16, read_f16(q3->d), out->scale);
     } else if (type == APR_Q4_K || type == APR_Q5_K) {
         const block_q4_k *q4 = block;
         const uint32_t SIX = 0x3F3F3F3F, FOUR = 0x0F0F0F0F, TWO = 0x30303030;
-        uint32_t scales = read_u32(q4->scales), minimums = read_u32(q4->scales + 4), rest = read_u32(q4->scales + 8);
-        multiply_out((vbytes)(vwords){scales & SIX, (rest & FOUR) | (scales >> 2 & TWO)}, 8, read_f16(q4->d), out->scale);
-        multiply_out((vbytes)(vwords){minimums & SIX, (rest >> 4 & FOUR) | (minimums >> 2 & TWO)}, 8, -read_f16(q4->dmin), out->offset);
+        uint32_t scales = read_u32(q4->scales), minimums = read_u32(q4->scales + 4),
+                 rest = read_u32(q4->scales + 8);
+        multiply_out((vbytes)(vwords){scales & SIX, (rest & FOUR) | (scales >> 2 & TWO)}, 8, read_f16(q4->d),
+                     out->scale);
+        multiply_out((vbytes)(vwords){minimums & SIX, (rest >> 4 & FOUR) | (minimums >> 2 & TWO)}, 8,
+                     -read_f16(q4->dmin), out->offset);
     } else if (type == APR_Q6_K) {
         const block_q6_k *q6 = block;
         multiply_out(read_bytes(q6->scales), 16, read_f16(q6->d), out->scale);
@@ -93,7 +104,8 @@ INLINE void unpack_scales(apr_type type, const void *block, block_scales *out) {
     }
 }
 
-INLINE void unpack_values(apr_type type, const void *block, const block_scales *scales, int slice, vfloat values[PER_HALF]) {
+INLINE void unpack_values(apr_type type, const void *block, const block_scales *scales, int slice,
+                          vfloat values[PER_HALF]) {
     const vbytes codes = unpack_codes(type, block, slice);
     const int group = group_of(type, slice);
     UNROLL for (int i = 0; i < PER_HALF; i++) {

@@ -7,13 +7,21 @@ typedef __m256 vmask;
 
 INLINE vfloat splat(float value) { return _mm256_set1_ps(value); }
 INLINE vfloat read_f16s(const void *from) { return _mm256_cvtph_ps((__m128i)read_bytes(from)); }
-INLINE vfloat read_bf16s(const void *from) { return (vfloat)((vuint)_mm256_cvtepu16_epi32((__m128i)read_bytes(from)) << 16); }
-INLINE void write_f16s(void *to, vfloat v) { write_bytes(to, (vbytes)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE vfloat read_bf16s(const void *from) {
+    return (vfloat)((vuint)_mm256_cvtepu16_epi32((__m128i)read_bytes(from)) << 16);
+}
+INLINE void write_f16s(void *to, vfloat v) {
+    write_bytes(to, (vbytes)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
 INLINE void write_top_halves(void *to, vuint v) {
     __m256i halves = (__m256i)(v >> 16);
-    write_bytes(to, (vbytes)_mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+    write_bytes(
+        to, (vbytes)_mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 }
-INLINE void stream_floats(void *to, vfloat v) { _mm256_stream_ps(to, v); }
+INLINE void stream_floats(void *to, vfloat v) {
+    _mm_stream_ps(to, _mm256_castps256_ps128(v));
+    _mm_stream_ps((float *)to + 4, _mm256_extractf128_ps(v, 1));
+}
 
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vfloat lesser(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }
@@ -24,11 +32,15 @@ INLINE vfloat square_root(vfloat v) { return _mm256_sqrt_ps(v); }
 INLINE vint truncated(vfloat v) { return (vint)_mm256_cvttps_epi32(v); }
 INLINE vfloat nearest(vfloat v) { return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 INLINE vfloat nearest_f16(vfloat v) { return _mm256_cvtph_ps(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
-INLINE vuint f16_bits(vfloat v) { return (vuint)_mm256_cvtepu16_epi32(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE vuint f16_bits(vfloat v) {
+    return (vuint)_mm256_cvtepu16_epi32(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
 
 INLINE vmask less(vfloat a, vfloat b) { return _mm256_cmp_ps(a, b, _CMP_LT_OQ); }
 INLINE vmask equal(vfloat a, vfloat b) { return _mm256_cmp_ps(a, b, _CMP_EQ_OQ); }
-INLINE vfloat pick(vmask mask, vfloat if_set, vfloat otherwise) { return _mm256_blendv_ps(otherwise, if_set, mask); }
+INLINE vfloat pick(vmask mask, vfloat if_set, vfloat otherwise) {
+    return _mm256_blendv_ps(otherwise, if_set, mask);
+}
 INLINE unsigned mask_bits(vmask mask) { return (unsigned)_mm256_movemask_ps(mask); }
 
 INLINE void exchange(vfloat *a, vfloat *b, int span) {

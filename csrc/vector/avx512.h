@@ -7,11 +7,20 @@ typedef __mmask16 vmask;
 
 INLINE vfloat splat(float value) { return _mm512_set1_ps(value); }
 INLINE vfloat read_f16s(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE vfloat read_bf16s(const void *from) { return (vfloat)((vuint)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
+INLINE vfloat read_bf16s(const void *from) {
+    return (vfloat)((vuint)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+}
 INLINE __m256i to_f16(vfloat v) { return _mm512_maskz_cvtps_ph(0xFFFF, v, _MM_FROUND_TO_NEAREST_INT); }
 INLINE void write_f16s(void *to, vfloat v) { _mm256_storeu_si256(to, to_f16(v)); }
-INLINE void write_top_halves(void *to, vuint v) { _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)(v >> 16))); }
-INLINE void stream_floats(void *to, vfloat v) { _mm512_stream_ps(to, v); }
+INLINE void write_top_halves(void *to, vuint v) {
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)(v >> 16)));
+}
+INLINE void stream_floats(void *to, vfloat v) {
+    _mm_stream_ps(to, _mm512_castps512_ps128(v));
+    _mm_stream_ps((float *)to + 4, _mm512_extractf32x4_ps(v, 1));
+    _mm_stream_ps((float *)to + 8, _mm512_extractf32x4_ps(v, 2));
+    _mm_stream_ps((float *)to + 12, _mm512_extractf32x4_ps(v, 3));
+}
 
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vfloat lesser(vfloat a, vfloat b) { return _mm512_min_ps(a, b); }
@@ -20,13 +29,17 @@ INLINE vuint greater_uints(vuint a, vuint b) { return (vuint)_mm512_max_epu32((_
 INLINE vfloat square_root(vfloat v) { return _mm512_sqrt_ps(v); }
 
 INLINE vint truncated(vfloat v) { return (vint)_mm512_cvttps_epi32(v); }
-INLINE vfloat nearest(vfloat v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+INLINE vfloat nearest(vfloat v) {
+    return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
 INLINE vfloat nearest_f16(vfloat v) { return _mm512_cvtph_ps(to_f16(v)); }
 INLINE vuint f16_bits(vfloat v) { return (vuint)_mm512_cvtepu16_epi32(to_f16(v)); }
 
 INLINE vmask less(vfloat a, vfloat b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
 INLINE vmask equal(vfloat a, vfloat b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
-INLINE vfloat pick(vmask mask, vfloat if_set, vfloat otherwise) { return _mm512_mask_blend_ps(mask, otherwise, if_set); }
+INLINE vfloat pick(vmask mask, vfloat if_set, vfloat otherwise) {
+    return _mm512_mask_blend_ps(mask, otherwise, if_set);
+}
 INLINE unsigned mask_bits(vmask mask) { return mask; }
 
 INLINE void exchange(vfloat *a, vfloat *b, int span) {

@@ -6,12 +6,16 @@ typedef uint32x4_t vmask;
 
 INLINE vfloat splat(float value) { return vdupq_n_f32(value); }
 INLINE vfloat read_f16s(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
-INLINE vfloat read_bf16s(const void *from) { return (vfloat)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16); }
-INLINE float read_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(read_u16(from))))[0]; }
+INLINE vfloat read_bf16s(const void *from) {
+    return (vfloat)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16);
+}
+INLINE float read_f16(const void *from) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(read_u16(from))))[0];
+}
 INLINE void write_f16s(void *to, vfloat v) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(v))); }
 /* The upper 16 bits of each lane. */
 INLINE void write_top_halves(void *to, vuint v) { vst1_u8(to, vreinterpret_u8_u16(vshrn_n_u32(v, 16))); }
-/* Write to an aligned address, past the caches. ARM cores do that unasked when they see whole lines written. */
+/* Write past the caches, to a multiple of 16. ARM cores do that unasked when they see whole lines written. */
 INLINE void stream_floats(void *to, vfloat v) { write_floats(to, v); }
 INLINE void finish_streaming(void) {}
 
@@ -33,8 +37,8 @@ INLINE unsigned mask_bits(vmask mask) { return vaddvq_u32(mask & (vmask){1, 2, 4
 
 INLINE void exchange(vfloat *a, vfloat *b, int span) {
     vfloat x = *a, y = *b;
-    *a = span == 2 ? (vfloat)vtrn1q_f64((float64x2_t)x, (float64x2_t)y) : vtrn1q_f32(x, y);
-    *b = span == 2 ? (vfloat)vtrn2q_f64((float64x2_t)x, (float64x2_t)y) : vtrn2q_f32(x, y);
+    *a = span == 2 ? (vfloat)vtrn1q_f64((float64x2_t)x, (float64x2_t)y) : (vfloat)vtrn1q_f32(x, y);
+    *b = span == 2 ? (vfloat)vtrn2q_f64((float64x2_t)x, (float64x2_t)y) : (vfloat)vtrn2q_f32(x, y);
 }
 
 /* Vector number `part` of sixteen signed bytes. */

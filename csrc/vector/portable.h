@@ -17,7 +17,8 @@ INLINE vfloat fused(vfloat a, vfloat b, vfloat c) {
     /* The library's emulation is very slow. Going through double rounds twice, which can only matter when
      * the first result lies halfway between two floats, or among the subnormals. */
     double wide = (double)a * b + c;
-    if ((read_u64(&wide) & 0x1FFFFFFF) != 0x10000000 && (fabs(wide) >= 0x1p-126 || wide == 0)) return (float)wide;
+    if ((read_u64(&wide) & 0x1FFFFFFF) != 0x10000000 && (fabs(wide) >= 0x1p-126 || wide == 0))
+        return (float)wide;
 #endif
     return fmaf(a, b, c);
 }

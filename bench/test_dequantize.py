@@ -1,0 +1,27 @@
+"""How fast is dequantizing into an existing array, on one thread?"""
+
+import numpy as np
+import pytest
+
+import apr
+from bench import ggml, weights
+from bench.goals import K_TYPES, SIMPLE_TYPES
+
+
+@pytest.mark.parametrize("dtype", SIMPLE_TYPES + K_TYPES)
+@pytest.mark.parametrize(
+    ("goal", "mebibytes", "rounds"),
+    [pytest.param("dequantize", 1, 300, marks=pytest.mark.quick), ("dequantize-large", 256, 15)],
+)
+def test_dequantize(compare, dtype, goal, mebibytes, rounds):
+    x = weights.gaussian(mebibytes)
+    q, out = apr.quantize(x, dtype), np.ones_like(x)
+    compare(
+        f"{goal}-{dtype}",
+        lambda: apr.dequantize(q, out=out, threads=1),
+        ggml.dequantizer(q.data, dtype, out),
+        nbytes=out.nbytes,
+        rounds=rounds,
+    )
+    out.fill(0)  # both sides wrote here, so that they share the cache as well
+    np.testing.assert_array_equal(apr.dequantize(q, out=out)[-256:], ggml.dequantize(q.data[-256:], dtype))

@@ -1,0 +1,155 @@
+/* Checks every backend that this CPU has against the scalar one. It prints their names, and then a checksum
+ * of quantized bytes, which must be the same from every compiler and on every architecture. */
+#include "../backend.h"
+#include "compare.h"
+
+enum { MOST = 35 * SUPER_BLOCK, COLUMNS = 3 * SUPER_BLOCK };
+
+static uint32_t next_random(void) {
+    static uint64_t state = 1;
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return (uint32_t)(state >> 32);
+}
+
+static float uniform(void) { return (float)(next_random() >> 8) * 0x1p-23f - 1.0f; }
+
+static float bell(void) {
+    float sum = 0.0f;
+    for (int i = 0; i < 4; i++) sum += uniform();
+    return sum;
+}
+
+static void fill_bytes(uint8_t *bytes, size_t size) {
+    for (size_t i = 0; i < size; i++) bytes[i] = (uint8_t)next_random();
+}
+
+static float awkward_value(size_t kind, size_t i) {
+    switch (kind % 12) {
+    case 0: return (float)(int)(next_random() % 33) / 2 - 8; /* ties in rounding, and between signs */
+    case 1: return next_random() % 2 ? 0.0f : -0.0f;
+    case 2: return next_random() % 4 ? fabsf(bell()) : copysignf(0.0f, uniform());
+    case 3: return bell() * 1e-30f;
+    case 4: return bell() * 1e-39f; /* no finite reciprocal */
+    case 5: return bell() * 1e-5f;  /* subnormal scales */
+    case 6: return i % 97 ? bell() * 0.01f : 900.0f;
+    case 7: return kind % 5 ? -3.0f : 0.7f;
+    case 8: return bell() * 0.001f - 1.0f;
+    case 9: return bell() * 8000.0f;
+    default: return bell();
+    }
+}
+
+static void write_value(apr_type type, uint8_t *array, size_t i, float value) {
+    if (type == APR_F64) write_f64(array + 8 * i, value);
+    else if (type == APR_F32) write_f32(array + 4 * i, value);
+    else write_u16(array + 2 * i, type == APR_F16 ? narrow_f16(value) : narrow_bf16(value));
+}
+
+static uint8_t input[8 * MOST], output[4 * MOST];
+
+static uint32_t check_encoder(apr_type from, apr_type to, const float *importance, uint32_t checksum) {
+    const size_t count = 35 * length_of(to); /* two passes of the widest backend, and a tail */
+    apr_run run = {from, to, input, output, count, {importance, COLUMNS, SUPER_BLOCK}, false};
+    for (size_t i = 0; i < count; i++) write_value(from, input, i, awkward_value(i / length_of(to), i));
+    REQUIRE(compare_recode(run, next_random() % 64, 1), "finite values were refused");
+    apr_fault fault;
+    apr_recode(&run, 1, &fault);
+    checksum = apr_crc32(checksum, output, bytes_of(to, count));
+
+    const float faults[] = {NAN, INFINITY, -INFINITY, 1e9f, -3e38f};
+    const size_t at = next_random() % count;
+    write_value(from, input, at, faults[next_random() % 5]);
+    REQUIRE(!compare_recode(run, 1, 1), "a fault went unseen in %s", LAYOUTS[to].name);
+    REQUIRE(!apr_recode(&run, 1, &fault) && fault.index == at, "%zu is not %zu", fault.index, at);
+    return checksum;
+}
+
+static uint32_t check_encoders(void) {
+    float importance[COLUMNS];
+    for (size_t i = 0; i < COLUMNS; i++)
+        importance[i] = i < 40 || i % 7 == 0 ? 0.0f : i % 101 ? fabsf(bell()) : 1e6f;
+    uint32_t checksum = 0;
+    for (apr_type from = APR_F32; from <= APR_F64; from++)
+        for (apr_type to = APR_Q4_0; to <= APR_Q6_K; to++)
+            checksum = check_encoder(from, to, importance, check_encoder(from, to, NULL, checksum));
+    return checksum;
+}
+
+static void check_decoders(void) {
+    for (apr_type from = 0; from < APR_TYPE_COUNT; from++) {
+        for (apr_type to = APR_F32; to <= APR_BF16; to++) {
+            apr_run run = {
+                .from = from, .to = to, .src = input, .count = length_of(from) > 1 ? MOST : MOST - 3};
+            const size_t size = bytes_of(from, run.count);
+            fill_bytes(input, size);
+            compare_recode(run, next_random() % 64, 1);
+            /* Clearing the top bit of every exponent leaves nothing that overflows. */
+            for (size_t i = 1; i < size; i += 2) input[i] &= 0x8F;
+            REQUIRE(compare_recode(run, next_random() % 64, 1), "%s overflowed", LAYOUTS[from].name);
+        }
+    }
+}
+
+/* Called directly, since only a huge output would take this path. */
+static void check_streaming(void) {
+    fill_bytes(input, sizeof input);
+    for (size_t i = 1; i < sizeof input; i += 2) input[i] &= 0x8F;
+    for (size_t backend = 0; apr_backend_at(backend); backend++) {
+        apr_use_backend(backend);
+        for (size_t skew = 0; skew < 8 * APR_TYPE_COUNT * 2; skew += 8) {
+            const apr_type from = skew / 16;
+            if (!is_kernel_float(from) && length_of(from) == 1) continue;
+            apr_run run = {from, APR_F32, input, output, 35 * length_of(from), .huge = true};
+            const size_t size = 4 * run.count;
+            buffer found = allocate(size, skew, NULL);
+            REQUIRE(apr_scalar_decode(&run), "overflow");
+            run.dst = found.data;
+            REQUIRE(apr_active_backend()->decode(&run) && !memcmp(found.data, output, size), "skew %zu",
+                    skew);
+            free(found.allocation);
+        }
+    }
+}
+
+static void check_threads(void) {
+    enum { COUNT = 3 * 65536 + 96 };
+    buffer values = allocate(4 * COUNT, 0, NULL);
+    for (size_t i = 0; i < COUNT; i++) write_value(APR_F32, values.data, i, uniform());
+    apr_run run = {.from = APR_F32, .to = APR_Q5_1, .src = values.data, .count = COUNT};
+    REQUIRE(compare_recode(run, 3, 4), "finite values were refused");
+    write_value(APR_F32, values.data, 70000, NAN);
+    write_value(APR_F32, values.data, 140000, NAN);
+    REQUIRE(!compare_recode(run, 3, 3), "a fault went unseen");
+    free(values.allocation);
+}
+
+static void check_bytes(void) {
+    fill_bytes(input, sizeof input);
+    for (size_t size = 0; size < 3000; size += 1 + size / 100)
+        compare_crc32(input, size, next_random() % 64, next_random());
+    const size_t widths[] = {2, 3, 4, 8, 15, 16, 18, 34, 144, 210, 1024},
+                 lengths[] = {0, 1, 3, 4, 8, 15, 16, 17, 67};
+    for (size_t l = 0; l < sizeof lengths / sizeof *lengths; l++) {
+        for (size_t w = 0; w < sizeof widths / sizeof *widths; w++) {
+            compare_planes(input, lengths[l], widths[w], false, next_random() % 64);
+            if (widths[w] == 2 || widths[w] == 4)
+                compare_planes(input, lengths[l], widths[w], true, next_random() % 64);
+        }
+        for (size_t item = 1; item <= 8; item++)
+            for (size_t columns = 1; columns < 70; columns += 7)
+                compare_transpose(input, lengths[l], columns, item, 1);
+    }
+}
+
+int main(void) {
+    apr_init();
+    for (size_t i = 0; apr_backend_at(i); i++) printf("%s ", apr_backend_at(i));
+    REQUIRE(apr_crc32(0, "123456789", 9) == 0xCBF43926, "the standard check value");
+    const uint32_t checksum = check_encoders();
+    check_decoders();
+    check_streaming();
+    check_threads();
+    check_bytes();
+    printf("\n%08x\n", (unsigned)checksum);
+    return 0;
+}

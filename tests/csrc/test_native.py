@@ -1,0 +1,88 @@
+"""Builds csrc/test with each compiler, sanitizer and architecture, and runs it on real and emulated CPUs."""
+
+import functools
+import platform
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import apr
+
+pytestmark = pytest.mark.native
+
+CSRC = Path(__file__).parents[2] / "csrc"
+HOST = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
+FLAGS = ["-std=c11", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
+WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes", "-Wvla", "-Werror"]
+SANITIZERS = ["-O1", "-gline-tables-only", "-fno-sanitize-recover=all", "-fsanitize=address,undefined"]
+
+# Of the bytes that the encoders give for check.c's inputs. It changes only with the search itself.
+CHECKSUM = "00000000"
+
+
+def run(program, *arguments, cwd=None):
+    if not shutil.which(program):
+        pytest.fail(f"{program} is not installed; docs/kernels.md lists what these tests need")
+    result = subprocess.run([program, *arguments], capture_output=True, text=True, cwd=cwd, timeout=900)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    @functools.cache
+    def build(compiler, *options, main="check.c"):
+        folder = tmp_path_factory.mktemp("native")
+        compile_one = functools.partial(run, compiler, *FLAGS, *WARNINGS, *options, "-c", cwd=folder)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(compile_one, [*CSRC.glob("*.c"), CSRC / "test" / main]))
+        run(compiler, *options, *folder.glob("*.o"), "-lm", "-pthread", "-o", folder / "program")
+        return folder / "program"
+
+    return build
+
+
+def emulate(build, compiler, architecture, cpu):
+    if compiler == "clang":
+        program = build("clang", "-O3", f"--target={architecture}-linux-gnu")
+    else:
+        program = build("gcc" if architecture == HOST else f"{architecture}-linux-gnu-gcc", "-O3")
+    libraries = [] if architecture == HOST else ["-L", f"/usr/{architecture}-linux-gnu"]
+    return run(f"qemu-{architecture}", *libraries, "-cpu", cpu, program).stdout.split()
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_backends_agree_on_this_cpu(build, compiler):
+    assert run(build(compiler, "-O3")).stdout.split() == [*apr.backends(), CHECKSUM]
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_neon_agrees(build, compiler):
+    assert emulate(build, compiler, "aarch64", "cortex-a72") == ["scalar", "neon", CHECKSUM]
+
+
+@pytest.mark.parametrize(
+    ("cpu", "backends"),
+    [
+        ("Nehalem", ["scalar"]),
+        ("SandyBridge", ["scalar"]),
+        ("Haswell,-xsave", ["scalar"]),  # as under a system that does not save the wide registers
+        ("Haswell,-f16c", ["scalar"]),
+        ("Haswell,-pclmulqdq", ["scalar", "avx2"]),
+        ("Haswell", ["scalar", "avx2"]),
+    ],
+)
+def test_dispatch_uses_only_what_an_x86_cpu_has(build, cpu, backends):
+    assert emulate(build, "gcc", "x86_64", cpu) == [*backends, CHECKSUM]
+
+
+def test_sanitizers_find_nothing(build):
+    assert run(build("clang", *SANITIZERS)).stdout.split() == [*apr.backends(), CHECKSUM]
+
+
+def test_a_short_fuzzing_run_finds_nothing(build, tmp_path):
+    program = build("clang", "-O1", "-fsanitize=fuzzer", main="fuzz.c")
+    assert "Done 20000 runs" in run(program, "-runs=20000", "-seed=1", "-len_control=0", cwd=tmp_path).stderr

@@ -1,0 +1,130 @@
+"""The searched encoders: the K types, and any type under importance."""
+
+import hashlib
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import apr
+from tests.quant.samples import FLOATS, K_TYPES, WEIGHTED_TYPES, gguf_dequantize, normal
+
+CASES = [(dtype, False) for dtype in K_TYPES] + [(dtype, True) for dtype in WEIGHTED_TYPES]
+
+# ggml's RMSE on normal(2**18), without importance.
+GGML_RMSE = {"Q4_K": 0.07129, "Q5_K": 0.03603, "Q6_K": 0.01768}
+
+# These change only when the search is changed on purpose.
+GOLDEN = {
+    ("Q4_K", False): "d9257d803721c530",
+    ("Q5_K", False): "58cc481855bc6350",
+    ("Q6_K", False): "50f6f923f7a6df4d",
+    ("Q4_0", True): "c5725510c1aef34e",
+    ("Q4_1", True): "6f4fe46b11cacd93",
+    ("Q5_0", True): "9dbc6c300224606b",
+    ("Q5_1", True): "254f959bb2a3b75a",
+    ("Q4_K", True): "8ae8095c240d2f08",
+    ("Q5_K", True): "c93b49d0d921406d",
+    ("Q6_K", True): "98b08b213988d391",
+}
+
+
+def decoded(x, dtype, importance=None):
+    return gguf_dequantize(apr.quantize(x, dtype, importance=importance).data, dtype)
+
+
+def golden_digest(dtype, weighted, threads):
+    """The inputs come from SHAKE, since NumPy may change its random streams."""
+    noise = np.frombuffer(hashlib.shake_128(b"apr").digest(3 * 91 * 768), np.int8).reshape(3, 91, 768)
+    x = (noise.sum(axis=0) * (1 + 9 * (noise[0] == 0)) / 4096).astype(ml_dtypes.bfloat16)
+    importance = np.square(noise[1, 0], dtype=np.float32) if weighted else None
+    return hashlib.sha256(apr.quantize(x, dtype, importance=importance, threads=threads).data).hexdigest()[
+        :16
+    ]
+
+
+@pytest.mark.parametrize(("dtype", "weighted"), CASES)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_bytes_are_the_same_everywhere(backend, dtype, weighted, threads):
+    assert golden_digest(dtype, weighted, threads) == GOLDEN[dtype, weighted]
+
+
+@pytest.mark.parametrize("dtype", K_TYPES)
+def test_error_is_a_percent_below_ggml(dtype):
+    x = normal(1, 2**18)
+    assert np.sqrt(np.square(decoded(x, dtype) - x).mean()) < 0.99 * GGML_RMSE[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "weighted"), CASES)
+def test_a_block_depends_on_neither_its_neighbours_nor_its_float_type(backend, dtype, weighted):
+    x = np.round(normal(19, 512) * 32) / 32  # exact in every type
+    importance = np.square(normal(512)) if weighted else None
+    rows = [apr.quantize(row, dtype, importance=importance).data for row in x]
+    for source in (*FLOATS, np.float64):
+        np.testing.assert_array_equal(apr.quantize(x.astype(source), dtype, importance=importance).data, rows)
+
+
+def special_blocks():
+    x = normal(256)
+    outlier = np.arange(256) == 77
+    return {
+        "zero": 0 * x,
+        "constant": 0 * x + 0.7,
+        "negative constant": 0 * x - 0.7,
+        "positive": abs(x) + 2,
+        "negative": -abs(x) - 2,
+        "narrow": x * 1e-3 - 1,
+        "subnormal scales": x * 1e-5,
+        "tiny": x * 1e-30,
+        "denormal": x * 1e-42,
+        "large": x * 1e4,
+        "lone": 5.0 * outlier,
+        "outlier": x + 1000 * outlier,
+        "negative outlier": x - 1000 * outlier,
+    }
+
+
+@pytest.mark.parametrize("dtype", WEIGHTED_TYPES)
+@pytest.mark.parametrize("weight", [None, 0.0, 1e-44, 1.0, 3e38])
+def test_special_blocks_decode_close(backend, dtype, weight):
+    for name, block in special_blocks().items():
+        x = block.astype(np.float32)
+        error = abs(decoded(x, dtype, None if weight is None else np.full(256, weight)) - x).max()
+        step = abs(x).max() * 2 / (2 ** int(dtype[1]) - 1)
+        assert error <= (1.2 * step + 2**-24 if x.any() else 0), name
+
+
+@pytest.mark.parametrize("dtype", WEIGHTED_TYPES)
+def test_columns_of_no_importance_are_not_lost(dtype):
+    x, importance = normal(64, 512), np.ones(512)
+    importance[:288] = importance[::3] = 0
+    error = decoded(x, dtype, importance) - x
+    assert error[:, importance == 0].std() < 1.5 * (decoded(x, dtype) - x).std()
+
+
+@pytest.mark.parametrize("dtype", WEIGHTED_TYPES)
+def test_importance_moves_the_error_away_from_its_columns(dtype):
+    x, importance = normal(200, 768), np.ones(768)
+    heavy = np.random.default_rng(0).choice(768, 20, replace=False)
+    importance[heavy] = 1000
+    assert (decoded(x, dtype, importance) - x)[:, heavy].std() < 0.6 * (decoded(x, dtype) - x)[:, heavy].std()
+
+
+def test_q8_0_ignores_importance():
+    x = normal(4, 64)
+    assert np.array_equal(decoded(x, "Q8_0", np.arange(64)), decoded(x, "Q8_0"))
+
+
+@pytest.mark.parametrize(
+    ("importance", "message"),
+    [
+        (np.ones(256), "each of 512 columns, not 256"),
+        (np.ones((2, 256)), r"not the shape \(2, 256\)"),
+        (np.full(512, -1.0), "finite and not negative"),
+        (np.full(512, np.nan), "finite and not negative"),
+        (np.full(512, np.inf), "finite and not negative"),
+    ],
+)
+def test_bad_importance_is_refused(importance, message):
+    with pytest.raises(ValueError, match=message):
+        apr.quantize(normal(2, 512), "q4_k", importance=importance)
