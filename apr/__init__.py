@@ -77,6 +77,7 @@ __all__ = [
     "dequantize",
     "inspect",
     "inspect_bytes",
+    "linear",
     "load",
     "load_auto",
     "load_from_bytes",
@@ -101,6 +102,7 @@ _LAZY = {
     "apr.model.options": "OpenOptions SaveOptions",
     "apr.model.reader": "Reader",
     "apr.quant.functions": "crc32 dequantize quantize",
+    "apr.quant.linear": "linear",
     "apr.quant.tensor": "QuantizedTensor",
 }
 _MODULES = ("aprender", "metadata", "security", "torch")
@@ -130,6 +132,7 @@ if TYPE_CHECKING:
     from apr.model.options import OpenOptions, SaveOptions
     from apr.model.reader import Reader
     from apr.quant.functions import crc32, dequantize, quantize
+    from apr.quant.linear import linear
     from apr.quant.tensor import QuantizedTensor
 else:
 

@@ -37,6 +37,16 @@ cdef extern from "apr.h" nogil:
         size_t index
         double value
 
+    ctypedef struct apr_product:
+        apr_type type
+        const void *x
+        const void *weights
+        void *y
+        size_t inputs, outputs, columns, y_stride
+
+    ctypedef struct apr_team:
+        pass
+
     const apr_layout *apr_layout_of(apr_type type)
     void apr_init()
     const char *apr_backend_at(size_t index)
@@ -44,6 +54,7 @@ cdef extern from "apr.h" nogil:
     void apr_use_backend(size_t index)
     bint apr_recode(const apr_run *run, size_t threads, apr_fault *fault)
     bint apr_importance_is_valid(const apr_importance *importance)
+    void apr_linear(const apr_product *product, size_t threads, apr_team *team)
     uint32_t apr_crc32(uint32_t crc, const void *data, size_t size)
     uint32_t apr_crc32_combine(uint32_t crc_a, uint32_t crc_b, uint64_t size_b)
     void apr_split_planes(const void *src, void *dst, size_t words, size_t width, bint rotate)
@@ -147,6 +158,24 @@ def recode(src, str src_type, dst, str dst_type, importance, size_t first, size_
     with nogil:
         succeeded = apr_recode(&run, threads, &fault)
     return None if succeeded else (fault.index, fault.value)
+
+
+def linear(x, weights, str type, y, size_t outputs, size_t columns, size_t threads, size_t team):
+    """y = x @ weights.T, for float32 x and y. `team` is 0, or the address of GOMP_parallel."""
+    cdef Bytes rows = borrow(x), blocks = borrow(weights), results
+    cdef apr_type code = type_named(type)
+    cdef size_t length = apr_layout_of(code).block_length
+    if length == 1 or columns % length or count_elements(blocks, code) != <object>outputs * columns:
+        raise ValueError(f"{blocks.size} bytes are not {outputs} x {columns} elements in blocks of {type}")
+    if rows.size and (not columns or rows.size % 4 or rows.size // 4 % columns):
+        raise ValueError(f"{rows.size} bytes are not rows of {columns} floats")
+    cdef size_t inputs = rows.size // 4 // columns if columns else 0
+    results = borrow_output(y, <object>inputs * outputs * 4, rows)
+    cdef apr_product product = apr_product(
+        code, rows.start, blocks.start, results.start, inputs, outputs, columns, outputs
+    )
+    with nogil:
+        apr_linear(&product, threads, <apr_team *>team)
 
 
 def crc32(data, uint32_t value=0):

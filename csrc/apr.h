@@ -72,6 +72,21 @@ bool apr_recode(const apr_run *run, size_t threads, apr_fault *fault);
 /* Whether every weight is finite and not negative. */
 bool apr_importance_is_valid(const apr_importance *importance);
 
+/* y = x @ weights.T. x is `inputs` rows of float32 and the weights are `outputs` rows of blocks, all
+ * `columns` long. y is float32, and its rows start `y_stride` elements apart. */
+typedef struct {
+    apr_type type;
+    const void *x, *weights;
+    void *y;
+    size_t inputs, outputs, columns, y_stride;
+} apr_product;
+
+/* Runs work(context) on each of several threads: GOMP_parallel, which OpenMP runtimes export. */
+typedef void apr_team(void (*work)(void *), void *context, unsigned threads, unsigned flags);
+
+/* Uses the team's threads if there is one, so that ours do not compete with them. y depends on neither. */
+void apr_linear(const apr_product *product, size_t threads, apr_team *team);
+
 uint32_t apr_crc32(uint32_t crc, const void *data, size_t size);
 uint32_t apr_crc32_combine(uint32_t crc_a, uint32_t crc_b, uint64_t size_b);
 

@@ -3,6 +3,7 @@
 #define APR_BACKEND_H
 
 #include "blocks.h"
+#include "linear.h"
 
 /* False if the target cannot hold some element; what was written is then of no use. */
 typedef bool apr_run_kernel(const apr_run *run);
@@ -17,6 +18,7 @@ typedef struct {
     apr_run_kernel *decode;   /* a block type, F32, F16 or BF16 to one of those three */
     apr_plane_kernel *split_planes, *join_planes;
     apr_transpose_kernel *transpose;
+    apr_product_kernel *multiply; /* the one kernel whose last bits differ, with the order of summation */
 } apr_backend;
 
 extern const apr_backend apr_scalar, apr_avx2, apr_avx512, apr_neon;

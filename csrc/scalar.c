@@ -54,4 +54,5 @@ const apr_backend apr_scalar = {
     .split_planes = apr_scalar_split_planes,
     .join_planes = apr_scalar_join_planes,
     .transpose = apr_scalar_transpose,
+    .multiply = apr_scalar_multiply,
 };

@@ -4,10 +4,11 @@
 #include "unpack.h"
 #include "decode.h"
 #include "shuffle.h"
+#include "multiply.h"
 #include "search.h"
 #include "pack.h"
 #include "encode.h"
 
 #define KERNELS                                                                             \
     .quantize = quantize, .search = search, .decode = decode, .split_planes = split_planes, \
-    .join_planes = join_planes, .transpose = transpose
+    .join_planes = join_planes, .transpose = transpose, .multiply = multiply

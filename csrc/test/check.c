@@ -2,6 +2,7 @@
  * of quantized bytes, which must be the same from every compiler and on every architecture. */
 #include "../backend.h"
 #include "compare.h"
+#include "product.h"
 
 enum { MOST = 35 * SUPER_BLOCK, COLUMNS = 3 * SUPER_BLOCK };
 
@@ -123,6 +124,21 @@ static void check_threads(void) {
     free(values.allocation);
 }
 
+static void check_products(void) {
+    float x[7 * COLUMNS];
+    for (size_t i = 0; i < 7 * COLUMNS; i++) x[i] = bell();
+    fill_bytes(input, sizeof input);
+    for (size_t i = 1; i < sizeof input; i += 2) input[i] &= 0xBF; /* every scale is finite */
+    for (apr_type type = APR_Q4_0; type < APR_TYPE_COUNT; type++) {
+        for (size_t inputs = 0; inputs <= 7; inputs++)
+            for (size_t outputs = 1; outputs <= 7; outputs++) {
+                const size_t columns = (1 + outputs % 3) * length_of(type), skew = next_random() % 64;
+                compare_product((apr_product){type, x, input, NULL, inputs, outputs, columns, 0}, skew, 1);
+            }
+        compare_product((apr_product){type, x, input, NULL, 6, 67, COLUMNS, 0}, 4, 3);
+    }
+}
+
 static void check_bytes(void) {
     fill_bytes(input, sizeof input);
     for (size_t size = 0; size < 3000; size += 1 + size / 100)
@@ -149,6 +165,7 @@ int main(void) {
     check_decoders();
     check_streaming();
     check_threads();
+    check_products();
     check_bytes();
     printf("\n%08x\n", (unsigned)checksum);
     return 0;

@@ -4,6 +4,7 @@
  *         csrc/test/fuzz.c csrc/[a-z]*.c -lm -pthread -o build/fuzz && build/fuzz -max_total_time=60
  */
 #include "compare.h"
+#include "product.h"
 
 enum { HEADER = 6, LONGEST = 20 * SUPER_BLOCK * 8 };
 
@@ -25,6 +26,16 @@ static void fuzz_recode(const uint8_t *header, const uint8_t *data, size_t size)
     compare_recode(run, header[1] % 64, 1);
 }
 
+static void fuzz_product(const uint8_t *header, const uint8_t *data, size_t size) {
+    static uint8_t bytes[LONGEST];
+    if (!size) return;
+    for (size_t i = 0; i < LONGEST; i++) bytes[i] = data[i % size];
+    const apr_type type = APR_Q4_0 + header[2] % (APR_TYPE_COUNT - APR_Q4_0);
+    const size_t columns = (1 + header[5] % 3) * length_of(type);
+    compare_product((apr_product){type, bytes + 1, bytes, NULL, header[3] % 10, header[4] % 10, columns, 0},
+                    header[1] % 64, 1);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *header, size_t size);
 
 int LLVMFuzzerTestOneInput(const uint8_t *header, size_t size) {
@@ -39,6 +50,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *header, size_t size) {
         compare_planes(data, size / width, width, (width == 2 || width == 4) && header[3] % 2, skew);
         break;
     case 2: compare_transpose(data, size / item / (width - 1), width - 1, item, skew); break;
+    case 3: fuzz_product(header, data, size); break;
     default: fuzz_recode(header, data, size);
     }
     return 0;

@@ -61,6 +61,11 @@ INLINE vint widen(vbytes v, int part) {
     return (vint)_mm256_cvtepi8_epi32(part ? _mm_unpackhi_epi64((__m128i)v, (__m128i)v) : (__m128i)v);
 }
 
+INLINE vfloat scale_nibbles(const uint8_t *bytes, bool high, int part, int zero, float scale, float offset) {
+    const vint pairs = (vint)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)read_u64(bytes + 8 * part)));
+    return fused(to_float((high ? pairs >> 4 : pairs & 15) - zero), splat(scale), splat(offset));
+}
+
 INLINE void narrow(const vint v[PER_BLOCK], vbytes *low, vbytes *high) {
     __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
                                         _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));

@@ -61,6 +61,14 @@ INLINE void exchange(vfloat *a, vfloat *b, int span) {
 
 INLINE vint widen(vbytes v, int part) { return (void)part, (vint)_mm512_cvtepi8_epi32((__m128i)v); }
 
+/* Sixteen lanes hold every value that a nibble can stand for, and the permutation ignores higher bits. */
+INLINE vfloat scale_nibbles(const uint8_t *bytes, bool high, int part, int zero, float scale, float offset) {
+    const vfloat levels = (vfloat){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} - (float)zero;
+    const vuint pairs = (vuint)_mm512_cvtepu8_epi32((__m128i)read_bytes(bytes + 16 * part));
+    return _mm512_permutexvar_ps((__m512i)(high ? pairs >> 4 : pairs),
+                                 fused(levels, splat(scale), splat(offset)));
+}
+
 INLINE void narrow(const vint v[PER_BLOCK], vbytes *low, vbytes *high) {
     *low = (vbytes)_mm512_cvtepi32_epi8((__m512i)v[0]);
     *high = (vbytes)_mm512_cvtepi32_epi8((__m512i)v[1]);

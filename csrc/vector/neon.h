@@ -47,6 +47,12 @@ INLINE vint widen(vbytes v, int part) {
     return part % 2 ? vmovl_high_s16(half) : vmovl_s16(vget_low_s16(half));
 }
 
+/* Vector number `part` of (nibble - zero) * scale + offset, for the low or high nibbles of 16 bytes. */
+INLINE vfloat scale_nibbles(const uint8_t *bytes, bool high, int part, int zero, float scale, float offset) {
+    const vbytes codes = (high ? read_bytes(bytes) >> 4 : read_bytes(bytes) & 15) - (uint8_t)zero;
+    return fused(to_float(widen(codes, part)), splat(scale), splat(offset));
+}
+
 INLINE vbytes narrow_half(const vint v[PER_HALF]) {
     return vuzp1q_u8((vbytes)vuzp1q_u16((uint16x8_t)v[0], (uint16x8_t)v[1]),
                      (vbytes)vuzp1q_u16((uint16x8_t)v[2], (uint16x8_t)v[3]));

@@ -1,0 +1,76 @@
+"""The product of activations with a quantized matrix, straight from its blocks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from apr import _kernels
+from apr.quant.tensor import QuantizedTensor
+from apr.quant.threads import thread_count
+
+_FLOAT32 = np.dtype(np.float32)
+_PANEL = 1 << 21  # elements of the weights that exist as floats at a time
+
+# From how many rows of x it pays to decode the weights into memory for a BLAS.
+_BLAS_ROWS = {"scalar": 8, "avx2": 32, "neon": 16, "avx512": 192}
+
+
+def linear(x: ArrayLike, q: QuantizedTensor, *, threads: int | None = None) -> NDArray[np.float32]:
+    """`x @ W.T` as float32, for the quantized matrix W of shape (outputs, inputs) and x of (..., inputs).
+
+    x is taken as float32 and never quantized, so the result equals `x @ dequantize(q).T` up to the order of
+    summation. W is never whole in memory. A large batch goes through NumPy's BLAS, on that library's threads.
+    """
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"the weights must be a QuantizedTensor, not {type(q).__name__}")
+    array = np.asarray(x)
+    if array.dtype is not _FLOAT32 and not np.can_cast(array.dtype, _FLOAT32, "same_kind"):
+        raise TypeError(f"x must hold real numbers, not {array.dtype}")
+    threads = thread_count(threads)
+    y = np.empty(product_shape(array.shape, q), _FLOAT32)
+    array = np.ascontiguousarray(array, _FLOAT32)
+    if suits_blas(array.size, q):
+        rows, results = array.reshape(-1, q.shape[1]), y.reshape(-1, len(q))
+        for outputs, panel in panels(q, threads):
+            np.matmul(rows, panel.T, out=results[:, outputs])
+    else:
+        multiply(array, q, y, threads)
+    return y
+
+
+def product_shape(x_shape: tuple[int, ...], q: QuantizedTensor) -> tuple[int, ...]:
+    shape = q._shape
+    if len(shape) != 2:
+        raise ValueError(f"the weights must be a matrix, but their shape is {shape}")
+    if not x_shape or x_shape[-1] != shape[1]:
+        raise ValueError(
+            f"weights of shape {shape} need x of shape (..., {shape[1]}), but its shape is {tuple(x_shape)}"
+        )
+    return (*x_shape[:-1], shape[0])
+
+
+def suits_blas(x_size: int, q: QuantizedTensor) -> bool:
+    outputs, columns = q._shape
+    return x_size > columns and outputs > 0 and x_size >= columns * _BLAS_ROWS[_kernels.backend()]
+
+
+def multiply(x: NDArray[Any], q: QuantizedTensor, y: NDArray[Any], threads: int, team: int = 0) -> None:
+    """Fill y. `team` is the address of an OpenMP runtime's GOMP_parallel, to use its threads and not ours."""
+    outputs, columns = q._shape
+    if columns:
+        _kernels.linear(x, q._data, q._type.name, y, outputs, columns, threads, team)
+    else:
+        y[...] = 0
+
+
+def panels(q: QuantizedTensor, threads: int) -> Iterator[tuple[slice, NDArray[np.float32]]]:
+    """Runs of a matrix's rows as float32, each valid until the next."""
+    outputs, columns = q.shape
+    step = max(1, _PANEL // columns)
+    buffer = np.empty((min(step, outputs), columns), _FLOAT32)
+    for start in range(0, outputs, step):
+        rows, panel = slice(start, start + step), buffer[: outputs - start]
+        _kernels.recode(q.data[rows], q.dtype, panel, "F32", None, 0, threads)
+        yield rows, panel

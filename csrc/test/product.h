@@ -1,0 +1,51 @@
+/* The matrix product on every backend, against sums in double of the scalar decoder's values. Needs
+ * compare.h. */
+#include <float.h>
+
+/* The pointers are to any bytes, and `product.y` is ignored. Elements that could overflow are not compared.
+ */
+static void compare_product(apr_product product, size_t skew, size_t threads) {
+    const size_t columns = product.columns, count = product.outputs * columns,
+                 size = 4 * product.inputs * product.outputs;
+    buffer weights = allocate(bytes_of(product.type, count), skew, product.weights),
+           values = allocate(4 * count, 0, NULL);
+    buffer x = allocate(4 * product.inputs * columns, skew, product.x), alone = allocate(size, 0, NULL);
+    apr_fault fault;
+    apr_use_backend(0);
+    apr_recode(
+        &(apr_run){
+            .from = product.type, .to = APR_F32, .src = weights.data, .dst = values.data, .count = count},
+        1, &fault);
+    product.weights = weights.data;
+    product.x = x.data;
+    product.y_stride = product.outputs;
+
+    for (size_t backend = 0; apr_backend_at(backend); backend++) {
+        buffer y = allocate(size, skew, NULL);
+        apr_use_backend(backend);
+        product.y = alone.data;
+        apr_linear(&product, 1, NULL);
+        product.y = y.data;
+        apr_linear(&product, threads, NULL);
+        for (size_t at = 0; at < size / 4; at++) {
+            double sum = 0, bound = 0;
+            for (size_t i = 0; i < columns; i++) {
+                double input = read_element(APR_F32, x.data, at / product.outputs * columns + i);
+                double term = input * read_element(APR_F32, values.data, at % product.outputs * columns + i);
+                sum += term;
+                bound += fabs(input) < 1e30 ? fabs(term) : INFINITY;
+            }
+            const float found = read_element(APR_F32, y.data, at);
+            if (!(bound < 1e30)) continue;
+            REQUIRE(fabs(found - sum) <= 64 * FLT_EPSILON * bound + 1e-30 &&
+                        found == read_element(APR_F32, alone.data, at),
+                    "%s, %zu x %zu x %zu: %g, not %g, at %zu", LAYOUTS[product.type].name, product.inputs,
+                    product.outputs, columns, found, sum, at);
+        }
+        free(y.allocation);
+    }
+    free(weights.allocation);
+    free(values.allocation);
+    free(x.allocation);
+    free(alone.allocation);
+}
