@@ -14,7 +14,7 @@ _FLOAT32 = np.dtype(np.float32)
 _PANEL = 1 << 21  # elements of the weights that exist as floats at a time
 
 # From how many rows of x it pays to decode the weights into memory for a BLAS.
-_BLAS_ROWS = {"scalar": 8, "avx2": 32, "neon": 16, "avx512": 192}
+_BLAS_ROWS = {"scalar": 8, "avx2": 40, "neon": 16, "avx512": 96}
 
 
 def linear(x: ArrayLike, q: QuantizedTensor, *, threads: int | None = None) -> NDArray[np.float32]:

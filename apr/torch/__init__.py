@@ -1,0 +1,10 @@
+"""PyTorch: save and load state dicts, fill modules, and run quantized weights without expanding them."""
+
+from apr.errors import needs_extra
+
+with needs_extra("torch", "apr.torch"):
+    from apr.torch.filling import load_model
+    from apr.torch.pretrained import from_pretrained
+    from apr.torch.state import load, save
+
+__all__ = ["from_pretrained", "load", "load_model", "save"]

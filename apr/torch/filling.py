@@ -1,0 +1,147 @@
+"""Filling a module from a file."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Unpack
+
+import torch
+from torch import nn
+
+from apr.api import Readable
+from apr.errors import ModelTypeError, located
+from apr.model.options import Access, OpenOptions
+from apr.model.source import Source
+from apr.torch.modules import Slot, place, tied_slots
+from apr.torch.state import open_tensors, read_weights
+from apr.torch.weight import QuantizedWeight
+
+_NAMES_SHOWN = 8
+
+
+class Unmatched(NamedTuple):
+    """The model's names that the file lacks, and the file's names that the model lacks."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def load_model(
+    model: nn.Module, source: Readable, *, strict: bool = True, **options: Unpack[OpenOptions]
+) -> Unmatched:
+    """Fill a module, also one built on the meta device. Returns the missing and the unexpected names.
+
+    Quantized weights of Linear and Embedding modules on the CPU stay quantized and mapped, for inference.
+    Other tensors are dequantized, and take the model's dtypes. With `strict`, a missing or unexpected name
+    is a ModelTypeError, as a wrong shape always is. A file that is refused leaves the model as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"load_model takes a torch module, then a path, not a {type(model).__name__}")
+    access, groups = Access.of(options), list(tied_slots(model))
+    with open_tensors(source, access) as opened, located(opened.name):
+        unmatched = _match(groups, opened, strict)
+        names = [slot.name for slots in groups for slot in slots if slot.name in opened.tensors]
+        tensors = read_weights(opened, names, access)
+        found = [(slots, _common_value(slots, tensors)) for slots in groups]
+    _rebuild_buffers(model, [slots for slots, value in found if value is None and _is_lost(slots)])
+
+    taken = set()
+    for slots, value in found:
+        if value is None:
+            continue
+        target = slots[0].tensor
+        keeps_blocks = isinstance(value, QuantizedWeight) and all(slot.takes_blocks for slot in slots)
+        if target.is_meta or isinstance(target, QuantizedWeight) or (keeps_blocks and target.is_cpu):
+            # What is tied in the file but not in the model must not share its memory.
+            place(value.to(target.dtype, copy=id(value) in taken), slots)
+            taken.add(id(value))
+        else:
+            with torch.no_grad():
+                target.copy_(value)
+    return unmatched
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
+
+
+def _match(groups: list[list[Slot]], source: Source, strict: bool) -> Unmatched:
+    stored, slots = source.tensors, {slot.name: slot for group in groups for slot in group}
+    absent = (group for group in groups if not any(slot.name in stored for slot in group))
+    missing = [slot.name for group in absent for slot in group if slot.persistent]
+    unexpected = [name for name in stored if name not in slots]
+    if strict and (missing or unexpected):
+        faults = [f"it lacks {listed(missing)}"] if missing else []
+        faults += [f"the model has no place for {listed(unexpected)}"] if unexpected else []
+        raise ModelTypeError(f"{', and '.join(faults)}. Pass strict=False to load the rest")
+    for name, slot in slots.items():
+        if name in stored and stored[name].shape != tuple(slot.tensor.shape):
+            raise ModelTypeError(
+                f"tensor {name!r}: the model expects the shape {tuple(slot.tensor.shape)}, "
+                f"found {stored[name].shape}"
+            )
+    return Unmatched(missing, unexpected)
+
+
+def _common_value(slots: list[Slot], tensors: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+    names = [slot.name for slot in slots if slot.name in tensors]
+    for name in names[1:]:
+        if tensors[name] is not tensors[names[0]] and not torch.equal(tensors[name], tensors[names[0]]):
+            raise ModelTypeError(f"the model ties {listed(names)}, but their values differ. Untie them")
+    return tensors[names[0]] if names else None
+
+
+def _is_lost(slots: list[Slot]) -> bool:
+    """Whether this is a buffer that no file holds, and that building on the meta device left empty."""
+    return slots[0].tensor.is_meta and not any(slot.persistent for slot in slots)
+
+
+def _rebuild_buffers(model: nn.Module, lost: list[list[Slot]]) -> None:
+    by_module: dict[nn.Module, list[list[Slot]]] = defaultdict(list)
+    for slots in lost:
+        by_module[slots[0].module].append(slots)
+    rebuilt = []
+    for groups in by_module.values():
+        own = [slots[0] for slots in groups]
+        # A buffer has been computed if its value does not depend on what it held before.
+        first, second = (_initialized(own, _initializer(model, own[0]), filler) for filler in (0, 1))
+        for slots, one, other in zip(groups, first, second, strict=True):
+            if not torch.equal(one, other):
+                raise ValueError(
+                    f"the buffer {slots[0].name!r} is on the meta device, and no file holds it since it is "
+                    "not persistent: create it with device='cpu', or compute it in reset_parameters"
+                )
+            rebuilt.append((one, slots))
+    for tensor, slots in rebuilt:
+        place(tensor, slots)
+
+
+def _initializer(model: nn.Module, slot: Slot) -> Callable[[], object]:
+    """What computes a module's buffers: the nearest transformers model around it, or torch's convention."""
+    path = slot.name.split(".")[:-1]
+    for depth in range(len(path), -1, -1):
+        owner = model.get_submodule(".".join(path[:depth]))
+        if hasattr(owner, "_init_weights") and hasattr(owner, "config"):
+            return lambda: owner._init_weights(slot.module)
+    return getattr(slot.module, "reset_parameters", lambda: None)
+
+
+def _initialized(slots: list[Slot], initialize: Callable[[], object], filler: int) -> list[torch.Tensor]:
+    """What `initialize` makes of one module's buffers. It sees stand-ins, so that it changes nothing else."""
+    held = [(slot, slot.tensor) for group in tied_slots(slots[0].module) for slot in group]
+    try:
+        for slot, tensor in held:
+            blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            setattr(slot.module, slot.attribute, _like(tensor, blank))
+        for slot in slots:
+            setattr(slot.module, slot.attribute, torch.full_like(slot.tensor, filler, device="cpu"))
+        with torch.no_grad(), torch.device("cpu"):
+            initialize()
+        return [slot.tensor for slot in slots]
+    finally:
+        for slot, tensor in held:
+            setattr(slot.module, slot.attribute, tensor)
+
+
+def _like(tensor: torch.Tensor, blank: torch.Tensor) -> torch.Tensor:
+    return nn.Parameter(blank, requires_grad=False) if isinstance(tensor, nn.Parameter) else blank
