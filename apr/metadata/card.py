@@ -1,15 +1,15 @@
 """Model cards."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from apr.constants import VERSION
 from apr.metadata.clock import iso_now
-from apr.metadata.record import Record
+from apr.metadata.record import Record, record_class
 from apr.metadata.values import parse_json
 
 
-@dataclass(kw_only=True)
+@record_class
 class TrainingDataInfo(Record):
     """The data set that a model was trained on."""
 
@@ -18,7 +18,7 @@ class TrainingDataInfo(Record):
     hash: str | None = None
 
 
-@dataclass(kw_only=True)
+@record_class
 class ModelCard(Record):
     """A model's documentation. `name` defaults to `model_id`, and `license` is an SPDX identifier.
 

@@ -1,17 +1,17 @@
 """A model's metadata."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from apr.constants import VERSION
 from apr.metadata.card import ModelCard
 from apr.metadata.clock import as_iso, unix_now
 from apr.metadata.provenance import DistillationInfo, LicenseInfo, TrainingInfo
-from apr.metadata.record import Record
+from apr.metadata.record import Record, record_class
 from apr.metadata.values import check_value
 
 
-@dataclass(kw_only=True)
+@record_class
 class Metadata(Record):
     """What a file says about its model. Your own keys, and auxiliary data, go in `custom`.
 

@@ -1,13 +1,12 @@
 """Where a model came from and who may use it: training, distillation and licence."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 
 from apr.constants import ModelType
-from apr.metadata.record import Count32, Record
+from apr.metadata.record import Count32, Record, record_class
 
 
-@dataclass(kw_only=True)
+@record_class
 class TrainingInfo(Record):
     """How many samples the model was trained on, for how long, and from where."""
 
@@ -24,7 +23,7 @@ class DistillMethod(StrEnum):
     ENSEMBLE = "Ensemble"
 
 
-@dataclass(kw_only=True)
+@record_class
 class TeacherProvenance(Record):
     """The model that a student was distilled from. `hash` is the SHA-256 of its file."""
 
@@ -35,7 +34,7 @@ class TeacherProvenance(Record):
     ensemble_teachers: "list[TeacherProvenance] | None" = None
 
 
-@dataclass(kw_only=True)
+@record_class
 class DistillationParams(Record):
     """The settings of a distillation. `alpha` weighs soft against hard loss, `beta` the inner layers."""
 
@@ -46,7 +45,7 @@ class DistillationParams(Record):
     final_loss: float | None = None
 
 
-@dataclass(kw_only=True)
+@record_class
 class LayerMapping(Record):
     """A student's layer, the teacher's layer that it imitates, and the weight of their loss."""
 
@@ -55,7 +54,7 @@ class LayerMapping(Record):
     weight: float
 
 
-@dataclass(kw_only=True)
+@record_class
 class DistillationInfo(Record):
     """How a model was distilled, and from what."""
 
@@ -74,7 +73,7 @@ class LicenseTier(StrEnum):
     ACADEMIC = "Academic"
 
 
-@dataclass(kw_only=True)
+@record_class
 class LicenseInfo(Record):
     """A commercial licence. It informs: apr enforces neither `expiry` (ISO 8601) nor `seats`."""
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from enum import Enum
 from functools import cache
-from typing import Annotated, Any, Self, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Self, TypeVar, dataclass_transform, get_args, get_origin, get_type_hints
 
 from apr.errors import FormatError
 from apr.metadata.values import check_value
@@ -15,11 +15,27 @@ Count32 = Annotated[int, 32]
 _EXPECTED = {str: "a string", bool: "true or false", float: "a number", int: "a whole number", dict: "a map"}
 
 
-@dataclass(kw_only=True)
+Kind = TypeVar("Kind")
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(field,))
+def record_class(kind: type[Kind]) -> type[Kind]:
+    """A dataclass that inherits `==` and `repr`, since compiling them for each class slows every start."""
+    return dataclass(kw_only=True, repr=False, eq=False)(kind)
+
+
+@record_class
 class Record:
     """A map with known keys as attributes. `extra` keeps the keys that this version does not know."""
 
     extra: dict[str, Any] = field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        return vars(self) == vars(other) if type(other) is type(self) else NotImplemented
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{item.name}={getattr(self, item.name)!r}" for item in fields(self))
+        return f"{type(self).__name__}({values})"
 
     def to_dict(self) -> dict[str, Any]:
         """The map as a file holds it. A value that does not fit is an error that names its key."""

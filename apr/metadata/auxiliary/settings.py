@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from apr.metadata.auxiliary.agreement import Lookup
 from apr.metadata.auxiliary.base import Part
-from apr.metadata.record import Record, convert
+from apr.metadata.record import Record, convert, record_class
 
 
 class _Settings(Record, Part):
@@ -27,7 +27,7 @@ class _Settings(Record, Part):
         return settings
 
 
-@dataclass(kw_only=True)
+@record_class
 class TokenizerConfig(_Settings):
     """A tokenizer's kind, such as "BPE", and the text of its usual special tokens."""
 
@@ -41,7 +41,7 @@ class TokenizerConfig(_Settings):
     _key = "tokenizer_config"
 
 
-@dataclass(kw_only=True)
+@record_class
 class AudioConfig(_Settings):
     """How audio becomes a spectrogram: `sample_rate` in Hz, `chunk_length` in seconds, others in samples."""
 
@@ -60,7 +60,7 @@ class AudioConfig(_Settings):
         return entries
 
 
-@dataclass(kw_only=True)
+@record_class
 class ImageConfig(_Settings):
     """How an image is prepared: sizes in pixels, and a mean and a deviation for each channel."""
 
