@@ -1,5 +1,6 @@
 """APR1: JSON metadata and float32 tensors, perhaps inside the compressed APR2 wrapper."""
 
+import re
 import struct
 from collections.abc import Sequence
 from contextlib import closing
@@ -8,7 +9,14 @@ from typing import Any
 
 import msgspec
 
-from apr.constants import CRC_SIZE, MAX_ENTRIES, MAX_TABLE_SIZE, MAX_UNCOMPRESSED_SIZE, Compression
+from apr.constants import (
+    CRC_SIZE,
+    MAX_DIMENSIONS,
+    MAX_ENTRIES,
+    MAX_TABLE_SIZE,
+    MAX_UNCOMPRESSED_SIZE,
+    Compression,
+)
 from apr.container.whole import (
     CheckedData,
     FileChecksum,
@@ -39,6 +47,7 @@ _START = struct.Struct("<4sI")
 _INDEX_START = struct.Struct("<II")
 _WRAPPER = struct.Struct("<4sBI")
 _METHODS = (Compression.NONE, Compression.LZ4, Compression.ZSTD)
+_LONG_SHAPE = rb'"shape"\s*+:\s*+\[(?:[\s\d-]*+,){%d}' % MAX_DIMENSIONS
 
 # The types whose every value is a float32.
 _WIDENED = {name for name, dtype in DTYPES.items() if dtype.quantized or dtype.floating} - {"F64"}
@@ -110,8 +119,13 @@ def _read_index(storage: Storage, start: int) -> tuple[list[_Entry], int]:
     start += _INDEX_START.size
     storage.check_range(start, size)
     _check_index_limits(count, size)
+    index = storage.read(start, size)
+    # Decoded, a list takes many times the room of its text, so the text is held to the limits first.
+    _check_index_limits(index.count(b'"offset":'), size)
+    if re.search(_LONG_SHAPE, index):
+        raise LimitError(f"a tensor in its index has more than {MAX_DIMENSIONS} dimensions")
     try:
-        entries = msgspec.json.decode(storage.read(start, size) or b"[]", type=list[_Entry])
+        entries = msgspec.json.decode(index or b"[]", type=list[_Entry])
     except RecursionError:
         raise LimitError("its index is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeError) as error:

@@ -173,3 +173,9 @@ def test_a_local_frozen_class_that_names_itself():
 
     tree = decode(count(1) + count(0) + b"\1\2", Tree)
     assert (tree.seen, tree.children[0].seen) == (2, 1)
+
+
+def test_a_key_that_cannot_be_hashed_names_its_field():
+    table = make_dataclass("Table", [("cells", dict[make_dataclass("Key", [("at", u8)]), u8])])
+    with pytest.raises(TypeError, match=r"Table\.cells.*hashable"):
+        decode(struct.pack("<QBB", 1, 2, 3), table)

@@ -272,3 +272,15 @@ def test_tensors_travel_to_workers_with_their_check_done(tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
         apr.convert(tmp_path / "v2.apr", tmp_path / "m.apr", shard_size=1024, executor=executor)
     assert apr.load(tmp_path / "m.apr")["q"].tolist() == [0.5, -2]
+
+
+@pytest.mark.parametrize("flag", [1, 2])
+def test_a_cut_file_that_is_only_flagged_as_compressed(flag):
+    with pytest.raises(apr.FormatError, match="cut short"):
+        apr.load_from_bytes(v2_file(ENTRIES, GOLDEN_METADATA, flags=flag)[:-10])
+
+
+def test_a_substituted_type_has_its_reason(tmp_path):
+    tensors = {"token_embd.weight": WEIGHTS, "blk.0.attn_v.weight": WEIGHTS + 1}
+    row = apr.save(tensors, tmp_path / "m.apr", layout="v2", quantize="q4_k_s").tensors[1]
+    assert (row.dtype, row.reason) == ("Q6_K", "the v2 layout cannot hold Q5_K")

@@ -31,8 +31,8 @@ def decode(data: bytes | memoryview, kind: object) -> Any:
     try:
         value = codec.read(cursor)
     except MismatchError as mismatch:
-        if mismatch.kind is LimitError:
-            raise LimitError(f"{mismatch.path(name)}: {mismatch}") from None
+        if mismatch.kind is not ValueError:  # Then the class and the payload may well match.
+            raise mismatch.kind(f"{mismatch.path(name)}: {mismatch}") from None
         raise FormatError(
             f"the payload does not match {mismatch.path(name)} at byte {cursor.at:,}: {mismatch}; {advice}"
         ) from None

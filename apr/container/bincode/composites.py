@@ -96,7 +96,10 @@ class Map(Codec):
 
     def read(self, cursor: Cursor) -> dict[Any, Any]:
         pairs = _read_items(repeat(self.pair, cursor.count(self.pair.least)), cursor)
-        result = dict(pairs)
+        try:
+            result = dict(pairs)
+        except TypeError as error:
+            raise MismatchError(f"a dict's key must be hashable ({error})", TypeError) from None
         if len(result) < len(pairs):
             raise MismatchError("a key of the map is repeated")
         return result

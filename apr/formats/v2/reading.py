@@ -56,14 +56,19 @@ def read_file(storage: Storage, access: Access) -> File:
     header = Header.parse(storage.read(0, SIZE))
     try:
         return _lay_out(storage, header, access, Compression.NONE)
-    except AprError:
+    except AprError as error:
         # aprender's core sets these flags without compressing, so the file was tried as it is first.
         if not header.flags & (Flag.LZ4 | Flag.ZSTD):
             raise
+        fault_as_it_is = error
     compression = Compression.LZ4 if header.flags & Flag.LZ4 else Compression.ZSTD
-    return _lay_out(
-        _decompressed(storage, compression, decoded_limit(access.max_size)), header, access, compression
-    )
+    try:
+        inner = _decompressed(storage, compression, decoded_limit(access.max_size))
+    except AprError:
+        if storage.read(SIZE, min(2, storage.size - SIZE)) in (b'{"', b"{}"):
+            raise fault_as_it_is from None
+        raise
+    return _lay_out(inner, header, access, compression)
 
 
 def _decompressed(storage: Storage, compression: Compression, limit: int) -> Storage:
