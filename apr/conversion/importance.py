@@ -4,7 +4,7 @@ import math
 import os
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from apr.conversion.gguf.architectures import EMBEDDING, gguf_weight
 from apr.errors import FormatError, located
@@ -54,17 +54,13 @@ def provenance(path: str) -> Keys:
 
 @contextmanager
 def _opened(path: str) -> Iterator[Contents]:
-    storage = LocalFile(path, mmap=False)
-    try:
-        with located(path):
-            if storage.read(0, min(storage.size, len(MAGIC))) != MAGIC:
-                raise FormatError(
-                    "expected an importance matrix in GGUF form. llama-imatrix converts the older form: "
-                    "llama-imatrix --in-file old.dat -o new.gguf"
-                )
-            yield read_contents(storage)
-    finally:
-        storage.close()
+    with closing(LocalFile(path, mmap=False)) as storage, located(path):
+        if storage.read(0, min(storage.size, len(MAGIC))) != MAGIC:
+            raise FormatError(
+                "expected an importance matrix in GGUF form. llama-imatrix converts the older form: "
+                "llama-imatrix --in-file old.dat -o new.gguf"
+            )
+        yield read_contents(storage)
 
 
 def _entries(contents: Contents) -> dict[str, tuple[Tensor, Tensor]]:

@@ -93,7 +93,7 @@ def mix(
 
     # llama.cpp counts the tensors that reach a rule, so one with a type of its own shifts the later ones.
     values, layers = _by_layer(names, _VALUE), max(layer_numbers) + 1
-    large = layers == _LAYERS_OF_70B and _shares_values(source, embeddings[0])
+    large = layers == _LAYERS_OF_70B and (_is_qwen2(names) or _shares_values(source, embeddings[0]))
     for index, name in enumerate(name for name, _ in values if name not in overridden):
         types[name] = _value_type(recipe, index, len(values), large=large)
     downs = _by_layer(names, _DOWN)
@@ -117,6 +117,12 @@ def _expert_count(source: Source, downs: list[tuple[str, int]]) -> int:
 def _by_layer(names: list[str], role: str) -> list[tuple[str, int]]:
     found = [(name, int(match[1])) for name in names if (match := re.fullmatch(role, name))]
     return sorted(found, key=lambda pair: pair[1])
+
+
+def _is_qwen2(names: list[str]) -> bool:
+    """Its keys have biases, and its attention's output has none."""
+    biased = [name.removesuffix("bias") + "weight" for name in names if name.endswith(".bias")]
+    return bool(_by_layer(biased, _KEY)) and not _by_layer(biased, _ATTENDED)
 
 
 def _shares_values(source: Source, embedding: str) -> bool:

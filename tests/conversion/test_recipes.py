@@ -83,6 +83,8 @@ def test_an_override_shifts_the_later_layers():
 def test_a_70b_model_has_finer_values():
     assert "Q5_K" in types_of(model("llama", 80, key_rows=32), "q4_k_m").values()
     assert "Q5_K" not in types_of(model("llama", 80), "q4_k_m").values()
+    qwen2 = model("gguf", 80) | {"blk.0.attn_k.bias": matrix()}
+    assert "Q5_K" in types_of(qwen2, "q4_k_m").values()
 
 
 @pytest.mark.parametrize(

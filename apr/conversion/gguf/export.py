@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from apr.constants import ModelType
 from apr.conversion.gguf.architectures import EMBEDDING
 from apr.conversion.gguf.files import CONFIG, Files
 from apr.conversion.recipes import RECIPES, find_recipe, is_quantizable
 from apr.errors import UnsupportedError, located
 from apr.formats.gguf.header import KEYS_FILE, lay_out, read_keys
-from apr.formats.gguf.metadata import with_metadata
+from apr.formats.gguf.metadata import RETYPED, with_metadata
 from apr.formats.gguf.types import BY_NAME
 from apr.formats.gguf.values import Keys, Kind, typed
 from apr.model.source import Source, Tensor
@@ -31,7 +32,7 @@ class GgufTarget(FlatTarget):
     holds = frozenset({"quantize", "tensor_types", "imatrix", "files"})
 
     _keys: Keys
-    _came_as: Mapping[str, str]  # the types in the GGUF that the model came from, if it did
+    _came_as: Mapping[str, str]  # the types in the GGUF that the model came from, if it still has them
 
     def prepare(self, source: Source) -> Source:
         files, notes = Files(source.files), list(source.notes)
@@ -40,7 +41,8 @@ class GgufTarget(FlatTarget):
         with located(source.name):
             if KEYS_FILE in files.paths and (CONFIG not in files.paths or EMBEDDING in tensors):
                 self._keys = read_keys(source.files[KEYS_FILE])
-                self._came_as = {name: tensor.dtype for name, tensor in tensors.items()}
+                if RETYPED not in metadata.custom:
+                    self._came_as = {name: tensor.dtype for name, tensor in tensors.items()}
                 files.used.add(KEYS_FILE)
             elif CONFIG in files.paths:
                 from apr.conversion.gguf.language_model import export_model
@@ -60,17 +62,18 @@ class GgufTarget(FlatTarget):
             files.used.add("README.md")
         if unused := [path for path in files.paths if path not in files.used]:
             notes.append(f"GGUF holds no attached files, so it leaves out {', '.join(unused)}")
+        if source.model_type != ModelType.CUSTOM or source.quality_score:
+            notes.append("GGUF has no place for a model type or a quality score; a streamed .apr file has")
         return replace(source, tensors=tensors, files={}, notes=notes)
 
     def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
         if chosen not in BY_NAME:
             raise UnsupportedError(f"tensor {name!r}: GGUF has no type {chosen}; cast it, or leave it out")
-        if (
-            _ARCHITECTURE not in self._keys
-            or not BY_NAME[chosen].floating
-            or self._has_own_type(name, tensor)
-        ):
+        runs = _ARCHITECTURE in self._keys
+        if not runs or not BY_NAME[chosen].floating or self._has_own_type(name, tensor):
             return chosen
+        if tensor.exact and chosen == "F64" and not self._came_as:
+            raise UnsupportedError(f"tensor {name!r} is marked exact, but llama.cpp cannot run F64 weights")
         # llama.cpp computes with the small tensors as they are, and most of its operations need F32.
         if len(tensor.shape) < 2 or not is_quantizable(name):
             return tensor.dtype if self._came_as else "F32"

@@ -21,7 +21,7 @@ from apr.conversion.gguf.restore_tokenizer import restore_tokenizer
 from apr.conversion.gguf.rope import DIVISORS, Rope, restore_rope
 from apr.errors import FormatError, UnsupportedError, located
 from apr.formats.gguf.header import KEYS_FILE, read_keys
-from apr.formats.gguf.metadata import with_metadata
+from apr.formats.gguf.metadata import RETYPED, with_metadata
 from apr.formats.gguf.values import Keys, lookup
 from apr.model.data import in_memory
 from apr.model.source import Source, Tensor
@@ -48,7 +48,7 @@ def to_hugging_face(source: Source) -> Source:
         text = document if isinstance(document, str) else json.dumps(document, ensure_ascii=False, indent=2)
         files.setdefault(path, in_memory(text.encode()))
     # What the config and the tokenizer now hold must not come back later as metadata that overrides them.
-    spent = (f"{name}.", "general.", "tokenizer.", "quantize.")
+    spent = (f"{name}.", "general.", "tokenizer.", "quantize.", RETYPED)
     custom = {key: value for key, value in source.metadata.custom.items() if not key.startswith(spent)}
     return replace(source, tensors=tensors, files=files, metadata=replace(source.metadata, custom=custom))
 
@@ -58,6 +58,11 @@ def _restore_model(
 ) -> tuple[dict[str, Tensor], dict[str, Any], int]:
     prefix = f"{architecture.name}."
     own = {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
+    if lookup(own, "expert_count", int, 0):
+        raise UnsupportedError(
+            "it is a mixture of experts, which cannot be restored as a Hugging Face model. "
+            "To get its tensors as they are, convert to .safetensors"
+        )
     tensors = dict(source.tensors)
     divisors = tensors.pop(DIVISORS, None) if architecture.rope else None
     sizes = restore_sizes(architecture, own, weights.sizes_in(tensors, architecture, from_gguf=True))

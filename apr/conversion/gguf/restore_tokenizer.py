@@ -1,6 +1,7 @@
 """Hugging Face's tokenizer files, from GGUF's keys."""
 
 import re
+from bisect import bisect_left
 from typing import Any, NamedTuple
 
 from apr.conversion.gguf.vocabulary import (
@@ -148,11 +149,12 @@ def _sentencepiece(own: Keys) -> dict[str, Any]:
 def _merges_by_score(tokens: list[str], types: list[int], scores: list[float]) -> list[tuple[str, str]]:
     """SentencePiece joins any two pieces that make a third, the best-scoring first."""
     pieces = {token: number for number, token in enumerate(tokens) if types[number] == TokenType.NORMAL}
+    lengths = sorted(set(map(len, pieces)))  # Trying every cut of a very long piece would take hours.
     merges = [
         (-scores[number], number, cut)
         for token, number in pieces.items()
-        for cut in range(1, len(token))
-        if token[:cut] in pieces and token[cut:] in pieces
+        for cut in lengths[: bisect_left(lengths, len(token))]
+        if cut and token[:cut] in pieces and token[cut:] in pieces
     ]
     return [(tokens[number][:cut], tokens[number][cut:]) for _, number, cut in sorted(merges)]
 

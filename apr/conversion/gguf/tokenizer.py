@@ -33,7 +33,7 @@ def tokenizer_keys(files: Files, model: Settings, architecture: str, size: int, 
         ((token, _),) = Counter(vocabulary.tokens).most_common(1)
         raise FormatError(f"its tokenizer has the token {token!r:.60} under two ids, which llama.cpp refuses")
 
-    ids = _special_ids(files, config, model, vocabulary)
+    ids = _special_ids(files, config, model, vocabulary, notes)
     flags = vocabulary.flags | _added_ends(file, config, vocabulary, ids)
     if vocabulary.scores:
         notes += _sentencepiece_notes(file, vocabulary)
@@ -61,7 +61,7 @@ def tokenizer_keys(files: Files, model: Settings, architecture: str, size: int, 
 
 
 def _special_ids(
-    files: Files, config: TokenizerConfig, model: Settings, vocabulary: Vocabulary
+    files: Files, config: TokenizerConfig, model: Settings, vocabulary: Vocabulary, notes: list[str]
 ) -> dict[str, int]:
     tokens = vocabulary.tokens
     older = files.json("special_tokens_map.json", TokenizerConfig)
@@ -83,12 +83,15 @@ def _special_ids(
         if found := named or numbered(model.get(f"{role}_token_id")) or spelled(*_USUAL_TOKENS[role]):
             ids[role] = found[0]
     ends = numbered(model.get("eos_token_id")) + numbered(generation.get("eos_token_id"))
-    if "eos" not in ids and not ends:
-        raise FormatError("it names no token that ends a text; set eos_token in tokenizer_config.json")
-    ids.setdefault("eos", ends[0] if ends else 0)
+    if "eos" not in ids:
+        if not ends:
+            raise FormatError("it names no token that ends a text; set eos_token in tokenizer_config.json")
+        ids["eos"] = ends[0]
     ids.setdefault("bos", ids["eos"])  # Without one, llama.cpp would take token 11.
-    others = (end for end in dict.fromkeys(ends) if end != ids["eos"] and tokens[end] not in _KNOWN_ENDS)
+    others = [end for end in dict.fromkeys(ends) if end != ids["eos"] and tokens[end] not in _KNOWN_ENDS]
     ids |= dict(zip(("eot", "eom"), others, strict=False))
+    if unheld := [tokens[end] for end in others[2:]]:
+        notes.append(f"GGUF holds three tokens that end a reply, so llama.cpp may run past {unheld!r:.200}")
     for role in ids.keys() & SPECIAL_KEYS:
         # transformers matches these in text even where no file lists them as added tokens.
         if vocabulary.types[ids[role]] == TokenType.NORMAL and re.fullmatch(r"<.+>", tokens[ids[role]]):

@@ -31,6 +31,9 @@ class AddedToken(Struct):
     content: str
     id: int = -1
     special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
 
 
 class _Model(Struct):
@@ -217,6 +220,11 @@ def _added_tokens(files: Files, file: TokenizerFile, config: TokenizerConfig) ->
 
 
 def _add_tokens(vocabulary: Vocabulary, added: dict[int, AddedToken], notes: list[str]) -> None:
+    if fussy := [token for token in added.values() if token.lstrip or token.rstrip or token.single_word]:
+        notes.append(
+            "GGUF cannot hold an added token's lstrip, rstrip or single_word, so token ids can differ "
+            f"around {fussy[0].content!r:.60}" + f" and {len(fussy) - 1} more" * (len(fussy) > 1)
+        )
     for number, token in added.items():
         if not 0 <= number < len(vocabulary.tokens):
             notes.append(f"left out the token {token.content!r}, since the embeddings have no row {number:,}")

@@ -29,5 +29,4 @@ def open_gguf(storage: Storage, access: Access) -> Source:
         metadata=metadata,
         envelope=Envelope(shards=tuple(part.name for part in storages) if len(storages) > 1 else ()),
         storages=storages,
-        max_size=access.max_size,
     )

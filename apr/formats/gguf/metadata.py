@@ -1,35 +1,68 @@
 """GGUF's keys as a model's metadata, and back."""
 
 from dataclasses import replace
+from typing import Any
 
-from apr.constants import KIB, MAX_NAME_BYTES
-from apr.errors import FormatError, located
+from apr.constants import KIB, MAX_METADATA_SIZE, MAX_NAME_BYTES, MIB
+from apr.errors import check_limit, located
 from apr.formats.gguf.split import SPLIT_COUNT
 from apr.formats.gguf.values import Keys, Kind, inferred, lookup, typed
 from apr.metadata.clock import as_iso
 from apr.metadata.core import Metadata
 from apr.metadata.values import check_stored, parse_json
 
+RETYPED = "apr.retyped"
+"""In `custom`, says that the tensors no longer have the types that the attached keys describe."""
+
 _REST = "apr.metadata"  # as JSON, whatever GGUF has no type for
 _FIELDS = {"model_name": "general.name", "description": "general.description"}
-_LARGEST_SHOWN = 32 * KIB
+# What goes in `custom` must fit in an .apr file's metadata, where a number may take over twice the bytes.
+_LARGEST_ARRAY, _LARGEST_TEXT, _ROOM = 32 * KIB, MIB, 4 * MIB
 
 
 def metadata_of(keys: Keys) -> Metadata:
     """Every key goes in `custom`, but for vocabularies and the like, which stay in the attached keys."""
-    rest = parse_json(lookup(keys, _REST, str), _REST) if _REST in keys else {}
-    if not isinstance(rest, dict):
-        raise FormatError(f"{_REST} must hold a JSON object, found {rest!r:.60}")
     with located(_REST):
-        metadata = Metadata.from_dict(check_stored(rest, ""))
+        metadata = Metadata.from_dict(_read_rest(keys))
     shown = {}
-    for name, stored in keys.items():
-        if name != _REST and (stored.length is None or len(stored.stored) <= _LARGEST_SHOWN):
-            value = stored.decode()
-            if bytes not in map(type, value if isinstance(value, list) else [value]):
-                shown[name] = value
+    for name in _small(keys):
+        value = keys[name].decode()
+        if bytes not in map(type, value if isinstance(value, list) else [value]):
+            shown[name] = value
+    shown |= metadata.custom
     fields = {field: shown.pop(name) for field, name in _FIELDS.items() if isinstance(shown.get(name), str)}
-    return replace(metadata, custom=shown | metadata.custom, **fields)
+    return replace(metadata, custom=shown, **fields)
+
+
+def _read_rest(keys: Keys) -> Any:
+    if _REST not in keys:
+        return {}
+    if keys[_REST].length is None:
+        _check_rest(keys)
+    return check_stored(parse_json(lookup(keys, _REST, str), "its text"), "")
+
+
+def _check_rest(keys: Keys) -> None:
+    check_limit("the metadata's size in bytes", len(keys[_REST].stored), MAX_METADATA_SIZE)
+
+
+def _small(keys: Keys) -> list[str]:
+    """The keys that are small enough for `custom`, alone and together."""
+    names, room = [], _ROOM
+    for name, value in keys.items():
+        size = len(name.encode()) + len(value.stored)
+        largest = _LARGEST_TEXT if value.length is None else _LARGEST_ARRAY
+        if name != _REST and len(value.stored) <= largest and size <= room:
+            names.append(name)
+            room -= size
+    return names
+
+
+def retyped(metadata: Metadata) -> Metadata:
+    """The metadata of a model that came from GGUF, once a conversion has changed its tensors' types."""
+    stale = ("general.file_type", "quantize.imatrix.")
+    custom = {key: value for key, value in metadata.custom.items() if not key.startswith(stale)}
+    return replace(metadata, custom=custom | {RETYPED: True})
 
 
 def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
@@ -42,20 +75,29 @@ def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
     values = rest.pop("custom", {}) | {
         name: rest.pop(field) for field, name in _FIELDS.items() if field in rest
     }
+    values.pop(RETYPED, None)
     result = {name: value for name, value in keys.items() if name != _REST}
+    architecture = lookup(keys, "general.architecture", str, None)
     for name, value in sorted(values.items()):
         old = result.get(name)
         if old and repr(old.decode()) == repr(value):  # As text, NaN equals itself and 1 is not True.
             continue
-        new = inferred(value, old) if _can_be_key(name) else None
-        if new and (new.length is None or old or len(new.stored) <= _LARGEST_SHOWN):
+        if old is None and type(value) is float and name.partition(".")[0] == architecture:
+            old = typed(Kind.F32, 0.0)  # llama.cpp refuses an f64 there.
+        if _can_be_key(name) and (new := inferred(value, old)):
             result[name] = new
         else:
-            rest.setdefault("custom", {})[name] = value
+            result.pop(name, None)  # Or llama.cpp would go on reading the old value.
+    # A new key that would not come back in `custom` goes with the values that no key can hold.
+    for name in result.keys() - keys.keys() - set(_small(result)):
+        del result[name]
+    if left := {name: value for name, value in values.items() if name not in result}:
+        rest["custom"] = left
     if rest:
         import json
 
         result[_REST] = typed(Kind.STRING, json.dumps(rest, ensure_ascii=False, sort_keys=True))
+        _check_rest(result)
     return result
 
 

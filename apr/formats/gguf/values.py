@@ -83,6 +83,8 @@ _KINDS_OF = {
 
 def inferred(value: Any, like: Value | None = None) -> Value | None:
     """`value` in the kind of `like` or else the usual one that holds it, or None if GGUF has none."""
+    if like and like.kind in _KINDS_OF[int] and type(value) is float and value.is_integer():
+        value = int(value)
     items = value if isinstance(value, list) else [value]
     classes = set(map(type, items)) or {str}
     kinds: Sequence[Kind] = _KINDS_OF.get(classes.pop(), ()) if len(classes) == 1 else ()
@@ -109,10 +111,14 @@ def lookup(keys: Keys, name: str, expected: type, default: Any = ...) -> Any:
         if default is ...:
             raise FormatError(f"it lacks the key {name!r}")
         return default
-    value = keys[name].decode()
-    if type(value) is not expected:
-        raise FormatError(f"the key {name!r} must hold a {expected.__name__}, found {value!r:.60}")
-    return value
+    stored = keys[name]
+    if stored.length is not None and expected is not list:
+        found = f"an array of {stored.length:,}"  # Decoding it could take gigabytes.
+    elif type(value := stored.decode()) is expected:
+        return value
+    else:
+        found = f"{value!r:.60}"
+    raise FormatError(f"the key {name!r} must hold a value of the type {expected.__name__}, found {found}")
 
 
 def pack_strings(strings: Sequence[str]) -> bytes:

@@ -9,6 +9,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import apr
+from apr.formats.gguf.metadata import retyped
 from tests.tiny import ROWS, Gguf, decoder, gpt2, random_weights, write_folder, write_gguf
 
 HEAD_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -365,3 +366,30 @@ def test_the_card_travels_and_equal_models_give_equal_files(export, monkeypatch)
     assert outputs[0].read_bytes() == outputs[1].read_bytes()
     assert apr.inspect(outputs[0]).metadata.model_card.license.lower() == "mit"
     assert Gguf(outputs[0])["general.license"].lower() == "mit"
+
+
+@pytest.mark.parametrize("options", [{"quantize": "q8_0"}, {"dtype": "float16"}])
+def test_types_changed_on_the_way_through_apr_are_those_of_a_direct_export(export, tmp_path, options):
+    original = export(*decoder()).path
+    metadata = retyped(apr.inspect(original).metadata)
+    apr.convert(original, tmp_path / "m.apr", metadata=metadata, **options)
+    apr.convert(tmp_path / "m.apr", tmp_path / "back.gguf")
+    back, direct = Gguf(tmp_path / "back.gguf"), export(*decoder(), **options)
+    assert (back.stored, back.types) == (direct.stored, direct.types)
+
+
+def test_a_new_float_of_the_architecture_is_the_f32_that_llama_cpp_reads(export):
+    out = export(*decoder(), metadata={"llama.rope.scaling.factor": 1.1, "own.rate": 1.1})
+    assert (out.kinds["llama.rope.scaling.factor"], out.kinds["own.rate"]) == (["FLOAT32"], ["FLOAT64"])
+
+
+def test_an_exact_tensor_is_not_narrowed(export):
+    config, weights = decoder()
+    weights["model.norm.weight"] = weights["model.norm.weight"].astype("f8") / 3
+    with pytest.raises(apr.UnsupportedError, match=r"output_norm.*exact"):
+        export(config, weights, exact=["model.norm.weight"])
+
+
+def test_a_lost_quality_score_is_reported(tmp_path):
+    apr.save(random_weights({"w": (2,)}), tmp_path / "m.apr", quality_score=90)
+    assert "quality score" in apr.convert(tmp_path / "m.apr", tmp_path / "m.gguf").notes[-1]

@@ -224,6 +224,7 @@ MIXED = {
     "llama-70b": lambda: decoder(layers=80, width=256, inner=32),
     "llama-rows-of-172": lambda: decoder(layers=2, width=96, inner=172),
     "qwen2": lambda: decoder("qwen2", layers=7, width=256, inner=96, head=64),
+    "qwen1.5-72b": lambda: decoder("qwen2", layers=80, width=256, inner=32, kv_heads=4, head=64),
     "qwen2-72b": lambda: decoder("qwen2", layers=80, width=32, inner=32),
     "qwen3": lambda: decoder("qwen3", layers=17, width=96, inner=256),
     "gpt2": lambda: gpt2(layers=8, width=256),

@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import apr
+from apr.conversion.gguf.restore_tokenizer import _merges_by_score
 from tests.tiny import END, TEMPLATE, Gguf, decoder, gpt2, random_weights, write_gguf
 
 
@@ -92,6 +93,7 @@ def test_other_scalings(export, scaling):
         ("llama.rope.dimension_count", 4, apr.UnsupportedError, "part of each head"),
         ("llama.attention.head_count", 0, apr.FormatError, "must be positive"),
         ("llama.attention.head_count", [4, 4], apr.FormatError, "head_count"),
+        ("llama.expert_count", 8, apr.UnsupportedError, "mixture of experts"),
         ("llama.block_count", 2, apr.FormatError, r"lacks the tensor 'blk\.1\."),
     ],
 )
@@ -112,3 +114,9 @@ def test_any_gguf_converts_to_safetensors_as_it_is(tmp_path):
     weights = random_weights({"blk.0.attn_q.weight": (8, 3)})
     apr.convert(write_gguf(tmp_path / "m.gguf", weights, architecture="falcon"), tmp_path / "m.safetensors")
     np.testing.assert_equal(load_file(tmp_path / "m.safetensors"), weights)
+
+
+def test_a_very_long_piece_is_not_cut_everywhere():
+    half = "x" * 2_000_000
+    tokens = ["", "a", "b", "ab", half, half * 2]
+    assert _merges_by_score(tokens, [1] * 6, [0, 0, 0, -2, 0, -1]) == [(half, half), ("a", "b")]

@@ -185,3 +185,13 @@ class TestSentencePiece:
     def test_a_damaged_model_is_refused(self, export, content):
         with pytest.raises(apr.FormatError, match=r"tokenizer\.model"):
             export(*MODEL, self.files(content))
+
+
+def test_what_gguf_cannot_say_of_tokens_is_reported(export):
+    config, weights = MODEL
+    added = [{"id": len(TOKENS), "content": END, "special": True, "rstrip": True}]
+    files = {"tokenizer.json": tokenizer(added_tokens=added)}
+    stripped, ends = export(config | {"eos_token_id": [8, 0, 1, 7]}, weights, files).report.notes
+    assert stripped.endswith(f"around {END!r}")
+    assert ends.endswith("run past ['abc']")
+    assert not export(*MODEL).report.notes

@@ -113,11 +113,11 @@ def test_the_attached_keys_are_a_gguf_file(rich, tmp_path):
 
 
 def test_changed_metadata_keeps_each_keys_type(rich, tmp_path):
-    changes = {"test.uint16": 5, "test.float32": 2, "test.int8": 1000, "added": 3}
+    changes = {"test.uint16": 5, "test.float32": 2, "test.int8": 1000, "test.int32": 9.0, "added": 3}
     apr.convert(rich, tmp_path / "out.gguf", metadata=changes)
     out = Gguf(tmp_path / "out.gguf")
     assert {key: out[key] for key in changes} == changes
-    assert [out.kinds[key] for key in changes] == [["UINT16"], ["FLOAT32"], ["UINT32"], ["UINT32"]]
+    assert [out.kinds[key] for key in changes] == [["UINT16"], ["FLOAT32"], ["UINT32"], ["INT32"], ["UINT32"]]
     assert out.stored["test.bytes"] == Gguf(rich).stored["test.bytes"]
 
 
@@ -245,3 +245,32 @@ class TestSplitFiles:
     def test_a_renamed_part_says_what_to_do(self, parts, tmp_path):
         with pytest.raises(apr.FormatError, match=r"-00001-of-00003\.gguf"):
             apr.open(parts[0].rename(tmp_path / "renamed.gguf"))
+
+
+@pytest.mark.parametrize("count", [1, 600])
+def test_keys_too_large_for_metadata_survive_a_trip_through_apr(tmp_path, count):
+    """Some files hold a whole tokenizer.json as one string."""
+    value = struct.pack("<I", 8) + named(b"x" * ((17 << 20) // count))
+    front = b"GGUF" + struct.pack("<IQQ", 3, 0, count + 1)
+    front += b"".join(named(b"big.%d" % number) + value for number in range(count))
+    front += named(b"small") + struct.pack("<II", 4, 7)
+    (tmp_path / "m.gguf").write_bytes(front + bytes(-len(front) % 32))
+    apr.convert(tmp_path / "m.gguf", tmp_path / "m.apr")
+    apr.convert(tmp_path / "m.apr", tmp_path / "back.gguf")
+    assert apr.inspect(tmp_path / "m.apr").metadata.custom["small"] == 7
+    assert (tmp_path / "back.gguf").read_bytes() == (tmp_path / "m.gguf").read_bytes()
+
+
+def test_large_metadata_comes_back(rich, tmp_path):
+    custom = {f"text.{number}": "x" * 900_000 for number in range(6)} | {"test.vocabulary": ["y"] * 9000}
+    apr.convert(rich, tmp_path / "out.gguf", metadata=custom)
+    found = apr.inspect(tmp_path / "out.gguf").metadata.custom
+    assert all(found[key] == custom[key] for key in custom if key != "test.vocabulary")
+    assert Gguf(tmp_path / "out.gguf")["test.vocabulary"] == ["y"] * 9000
+
+
+def test_a_value_that_no_key_can_hold_leaves_no_old_one(rich, tmp_path):
+    changes = {"test.uint16": None, "test.int8": {"a": 1}, "added": None}
+    apr.convert(rich, tmp_path / "out.gguf", metadata=changes)
+    assert not changes.keys() & Gguf(tmp_path / "out.gguf").kinds.keys()
+    assert changes.items() <= apr.inspect(tmp_path / "out.gguf").metadata.custom.items()
