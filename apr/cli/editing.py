@@ -14,7 +14,9 @@ from apr.cli.reading import EXISTING_FILE, Command, Reading
 from apr.container.edit import edit_streamed
 from apr.container.plain import edit_plain
 from apr.errors import UnsupportedError
+from apr.formats.gguf.header import KEYS_FILE, read_keys
 from apr.metadata.core import Metadata, stamped
+from apr.model.source import Source
 from apr.security.keys import SigningKey
 
 
@@ -43,6 +45,7 @@ class Editing:
             source, access = reading.open(path, needs_key=True)
         with closing(source):
             metadata = change(source.metadata)
+            notes = _left_as_it_was(source, metadata)
         if source.format in ("streamed", "plain"):
             # These must have a date and a writer, and keep the ones that they have.
             complete = stamped(metadata)
@@ -64,11 +67,31 @@ class Editing:
             (edit_apr1 if source.format == "apr1" else edit_v2)(path, access, metadata)
         signer = self.signer.public_key.fingerprint if self.signer else None
         if as_json:
-            say_json({"name": path, "signer": signer, "metadata": metadata.to_dict()})
-        elif signer:
+            say_json({"name": path, "signer": signer, "metadata": metadata.to_dict(), "notes": notes})
+            return
+        if signer:
             say(f"{path}: changed, and signed by {signer}")
         else:
             say(f"{path}: changed" + ", and no longer signed" * source.envelope.signed)
+        for note in notes:
+            say(f"note: {note}")
+
+
+def _left_as_it_was(source: Source, metadata: Metadata) -> list[str]:
+    """An edit copies attached files as they are stored, so these can go on saying the old thing."""
+    old, notes = source.metadata, []
+    readme = next((path for path in source.files if path.lower() == "readme.md"), None)
+    if readme and metadata.model_card != old.model_card:
+        notes.append(
+            f"the attached {readme} is unchanged, and a folder made from this file gets that one. "
+            f"To replace it there: apr card FILE > FOLDER/{readme}"
+        )
+    if KEYS_FILE in source.files and (removed := old.custom.keys() - metadata.custom.keys()):
+        notes += [
+            f"the attached {KEYS_FILE} still has {key}. To keep it out of a GGUF file: --set {key}=null"
+            for key in sorted(removed & read_keys(source.files[KEYS_FILE]).keys())
+        ]
+    return notes
 
 
 def editing_flags(command: Command) -> Command:

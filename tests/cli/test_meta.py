@@ -10,6 +10,7 @@ import apr
 from apr.cli.main import cli
 from apr.metadata import ModelCard
 from tests.aprender_files import IDENTITY, KEYS, SIGNER, SPEC, VECTORS, sample, v2_file, with_crc
+from tests.tiny import Gguf
 
 UNSIGNED = ["streamed.apr", "streamed-planes.apr", "plain-zstd.apr", "apr1.apr", "apr1-lz4.apr", "v2.apr"]
 README = "---\nlicense: mit\nlanguage: en\n---\n\n# Pets\n\nCats\tand dogs: é.\n"
@@ -204,3 +205,20 @@ def test_the_commands_take_real_files(name):
     run("meta", "out.apr", "--set", "a=1")
     assert content("out.apr") == content(path)
     assert apr.inspect("out.apr").model_type == apr.inspect(path).model_type
+
+
+def test_an_edit_says_that_an_attached_readme_stays():
+    apr.save({}, "m.apr", files={"README.md": "# Old"})
+    assert "the attached README.md is unchanged" in run("card", "m.apr", "--set", "README.md")
+    assert json.loads(run("meta", "m.apr", "--set", 'model_card.license="x"', "--json"))["notes"]
+    assert "note" not in run("meta", "m.apr", "--set", "other=1")
+    assert "note" not in run("card", "streamed.apr", "--set", "README.md")
+
+
+def test_removing_a_key_that_came_from_gguf():
+    apr.save({}, "m.gguf", metadata={"test.depth": 3})
+    apr.convert("m.gguf", "m.apr")
+    assert "--set test.depth=null" in run("meta", "m.apr", "--unset", "test.depth")
+    run("meta", "m.apr", "--set", "test.depth=null")
+    apr.convert("m.apr", "m.gguf")
+    assert "test.depth" not in Gguf("m.gguf").kinds
