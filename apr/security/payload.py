@@ -2,18 +2,10 @@
 
 import os
 
+from apr.constants import TAG_SIZE
 from apr.errors import DecryptionError, FormatError
 from apr.security.keys import KEY_SIZE, Identity, Keyring, Protection
-from apr.security.primitives import (
-    NONCE_SIZE,
-    SALT_SIZE,
-    TAG_SIZE,
-    argon2id,
-    hkdf,
-    seal,
-    shared_secret,
-    unseal,
-)
+from apr.security.primitives import NONCE_SIZE, SALT_SIZE, argon2id, hkdf, seal, shared_secret, unseal
 from apr.storage.base import Bytes
 
 _HINT_SIZE = 8  # of the recipient's key, to tell whom the file is for
