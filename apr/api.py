@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from typing import IO, Any, TypeVar, Unpack, overload
@@ -11,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from apr.constants import MMAP_THRESHOLD, model_type_name
 from apr.conversion.convert import convert_source
-from apr.conversion.report import Report
+from apr.conversion.report import Report, warn_of
 from apr.conversion.targets import format_of
 from apr.dtypes import float_dtype
 from apr.errors import ModelTypeError
@@ -79,8 +78,7 @@ def _source_of(model: object) -> Source:
 
 def _write(source: Source, destination: Destination, kind: str, options: SaveOptions) -> Report:
     report = convert_source(source, destination, kind, options)
-    for warning in report.warnings:
-        warnings.warn(warning, stacklevel=3)
+    warn_of(report)
     return report
 
 

@@ -41,11 +41,11 @@ class QuantizationError(AprError):
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
+def located(place: str, only: type[AprError] = AprError) -> Iterator[None]:
     """Start the message of any AprError from the block with the place where it arose."""
     try:
         yield
-    except AprError as error:
+    except only as error:
         if not str(error).startswith(f"{place}: "):
             error.args = (f"{place}: {error}",)
         raise

@@ -2,6 +2,7 @@
 
 import struct
 
+import msgspec
 import numpy as np
 import pytest
 import zstandard
@@ -95,6 +96,27 @@ def test_what_is_at_a_limit_passes():
     data = apr.save_to_bytes(model, metadata={"a": nested(62)})
     assert list(apr.load_from_bytes(data)) == list(model)
     assert apr.inspect_bytes(forge([EMPTY | {"later": nested(62)}])).tensors
+
+
+def test_depth_is_counted_past_every_kind_of_value():
+    every = [
+        None,
+        True,
+        -1,
+        200,
+        -200,
+        1 << 16,
+        1 << 40,
+        -(1 << 40),
+        1.5,
+        [[]] * 16,
+        dict.fromkeys("abcdefghijklmnop"),
+    ]
+    for size in (1, 2, 3, 4, 8, 16, 40, 300, 70_000):
+        every += [b"\x91" * size, "\x91" * size, msgspec.msgpack.Ext(-9, b"\x91" * size), [0] * size]
+    assert apr.inspect_bytes(forge([EMPTY | {"later": [*every, nested(61)]}])).tensors
+    with pytest.raises(apr.LimitError, match="depth is 65"):
+        apr.inspect_bytes(forge([EMPTY | {"later": [*every, nested(62)]}]))
 
 
 def test_expansion_counts_for_each_operation(path):

@@ -18,6 +18,7 @@ from apr.cli.reading import (
     read_password,
     reading_flags,
 )
+from apr.container.shards import SHARD_NAME
 from apr.conversion.convert import convert_source
 from apr.conversion.plan import Planner
 from apr.conversion.report import Report
@@ -116,8 +117,9 @@ def convert(
         "sync": not no_sync,
     }
     Planner(options)  # A mistyped option should not wait for a download.
-    if not (force or dry_run) and _is_taken(destination):
-        raise ValueError(f"{destination} exists; pass --force to replace it")
+    sharded = kind == "apr" and bool(options.get("shard_size") or cluster)
+    if not (force or dry_run) and (taken := _in_the_way(destination, sharded=sharded)):
+        raise ValueError(f"{taken} exists; pass --force to replace it")
 
     with closing(reading.open(source, needs_key=True)[0]) as opened:
         if new_password_file or (encrypt and not recipient):
@@ -130,8 +132,16 @@ def convert(
         _show(report, dry_run)
 
 
-def _is_taken(destination: str) -> bool:
-    return bool(os.listdir(destination)) if os.path.isdir(destination) else os.path.lexists(destination)
+def _in_the_way(destination: str, *, sharded: bool) -> str | None:
+    if os.path.isdir(destination):
+        return destination if os.listdir(destination) else None
+    if os.path.lexists(destination):
+        return destination
+    folder, name = os.path.split(destination)
+    for other in sorted(os.listdir(folder or ".")) if sharded else ():
+        if (match := SHARD_NAME.fullmatch(other)) and match["stem"] + match["suffix"] == name:
+            return os.path.join(folder, other)  # Perhaps of a head that was renamed.
+    return None
 
 
 def _tensor_types(flags: tuple[str, ...]) -> dict[str, str] | None:
@@ -139,7 +149,7 @@ def _tensor_types(flags: tuple[str, ...]) -> dict[str, str] | None:
     for flag in flags:
         glob, _, name = flag.rpartition("=")
         if not glob:
-            raise ValueError(f"--tensor-type takes GLOB=TYPE, such as '*.lm_head.*=q8_0', not {flag!r}")
+            raise ValueError(f"--tensor-type takes GLOB=TYPE, such as 'lm_head.*=q8_0', not {flag!r}")
         types.setdefault(glob, name)
     return types or None
 

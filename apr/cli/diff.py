@@ -21,6 +21,7 @@ def diff(a: str, b: str, *, reading: Reading, as_json: bool) -> None:
     """Compare the tensors of two models of any formats, worst first. Exits with 1 if they differ.
 
     The RMSE is relative to A's values. A key is for whichever is encrypted; --trust holds for both.
+    Metadata and attached files are not compared.
     """
     with (
         closing(reading.open(a, needs_key=True, only_if_encrypted=True)[0]) as first,
@@ -43,7 +44,7 @@ def _show(comparison: Comparison, a: str, b: str) -> None:
         say_table(("Rel. RMSE", "Max error", "Type", "Name"), map(_row, comparison.different), ">><")
     unmatched = len(comparison.only_in_a) + len(comparison.only_in_b)
     say(
-        f"{comparison.identical:,} identical, {len(comparison.different):,} different, "
+        f"Tensors: {comparison.identical:,} identical, {len(comparison.different):,} different, "
         f"{unmatched:,} in one model only"
     )
 

@@ -38,6 +38,9 @@ _FLAGS = (
         help="Decrypt with the password on this file's first line (else APR_PASSWORD, or a prompt).",
     ),
     click.option("--max-size", metavar="SIZE", help="The most that the model may decode to, such as 40GB."),
+    click.option(
+        "--no-mmap", is_flag=True, help="Read the file without mapping it, as network storage prefers."
+    ),
 )
 
 
@@ -47,10 +50,13 @@ class Reading:
 
     access: Access
 
-    def open(self, path: str, *, needs_key: bool, only_if_encrypted: bool = False) -> tuple[Source, Access]:
+    def open(
+        self, path: str, *, needs_key: bool, likes_key: bool = False, only_if_encrypted: bool = False
+    ) -> tuple[Source, Access]:
         """The model, and the access that opened it. Only a command that `needs_key` prompts for a password.
 
-        A key for a model that is not encrypted is an error, unless `only_if_encrypted`.
+        One that `likes_key` takes APR_PASSWORD if it is set. A key for a model that is not encrypted is an
+        error, unless `only_if_encrypted`.
         """
         access, keys = self.access, self.access.keys
         if keys.decrypts and not only_if_encrypted:
@@ -60,7 +66,7 @@ class Reading:
         if not source.envelope.locked:
             return source, keyless
         if not keys.decrypts:
-            password = _ask_password(source, needs_key)
+            password = _ask_password(source, needs_key) if needs_key or likes_key else None
             if password is None:
                 return source, keyless
             access = replace(access, keys=replace(Keyring.of(None, password, None), trust=keys.trust))
@@ -77,10 +83,11 @@ def reading_flags(command: Command) -> Command:
         identity: tuple[str, ...],
         password_file: str | None,
         max_size: str | None,
+        no_mmap: bool,
         **rest: Any,
     ) -> Any:
         keys = Keyring.of(trust or None, password_file and read_password(password_file), identity or None)
-        access = Access(keys, max_size=None if max_size is None else parse_size(max_size))
+        access = Access(keys, mmap=not no_mmap, max_size=None if max_size is None else parse_size(max_size))
         return command(reading=Reading(access), **rest)
 
     for flag in reversed(_FLAGS):

@@ -30,6 +30,8 @@ def sign(path: str, *, key: str, reading: Reading, as_json: bool) -> None:
                 f"{path}: {source.format} cannot hold a signature; "
                 "use 'apr convert --sign' to write an .apr file"
             )
+        if source.envelope.shards:
+            source.verify(access.job)  # The edit reads only the head.
         (edit_streamed if source.format == "streamed" else edit_plain)(path, access, signer=signer)
     if as_json:
         say_json({"name": path, "signer": signer.public_key.fingerprint})

@@ -22,10 +22,13 @@ def verify(path: str, *, reading: Reading, as_json: bool) -> None:
     Only --trust proves who signed it. An encrypted model needs no key, but with one it is also decoded.
     """
     try:
-        with closing(reading.open(path, needs_key=False)[0]) as source, progress_bar("Verifying") as progress:
+        with (
+            closing(reading.open(path, needs_key=False, likes_key=True)[0]) as source,
+            progress_bar("Verifying") as progress,
+        ):
             source.verify(Job(progress=progress))
             info = source.info()
-    except AprError as error:
+    except (AprError, OSError) as error:
         if as_json:
             say_json({"ok": False, "name": path, "error": type(error).__name__, "message": str(error)})
         raise

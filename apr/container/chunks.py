@@ -9,10 +9,10 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from apr import _kernels
-from apr.constants import CHUNK_TARGET, Compression
+from apr.constants import CHUNK_TARGET, TAG_SIZE, Compression
 from apr.container.codecs import Codec, decompress
 from apr.container.front import Placed, damaged
-from apr.container.records import TAG_SIZE, Record, digest_of, record_format
+from apr.container.records import Record, digest_of, record_format
 from apr.errors import AprError, ChecksumError, DecryptionError, SignatureError
 from apr.model.data import Data
 from apr.storage.base import Storage
@@ -57,6 +57,7 @@ class ChunkedData(Data):
         self.placed = placed
         self.size = placed.entry.size or 0
         self.chunk = placed.entry.chunk or 1
+        self._partly_checked: tuple[int, ...] = ()
         self._in_place = not file.encrypted and placed.stop - placed.start == self.size
 
     @property
@@ -93,12 +94,17 @@ class ChunkedData(Data):
 
     def check(self, start: int, stop: int) -> None:
         for index in self.indexes(start, stop):
+            partly = start > index * self.chunk or stop < index * self.chunk + self.decoded_size(index)
+            if partly and index in self._partly_checked:
+                continue
             stored = self.view(index * self.chunk, index * self.chunk + self.decoded_size(index))
             assert stored is not None
             try:
                 self._check(index, stored)
             except AprError as error:
                 raise self._located(error) from None
+            if partly:  # The rest of it is often wanted next.
+                self._partly_checked = (*self._partly_checked, index)[-_PARTLY_READ_KEPT:]
 
     def read_into(self, start: int, out: memoryview) -> None:
         for index in self.indexes(start, start + len(out)):

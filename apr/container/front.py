@@ -11,15 +11,17 @@ from apr.constants import (
     CRC_SIZE,
     FORMAT_VERSION,
     HEADER_SIZE,
+    MAC_SIZE,
     MAX_CHUNKS,
     MAX_FRONT_SIZE,
     MAX_TABLE_SIZE,
+    TAG_SIZE,
     Compression,
     Flags,
 )
 from apr.container.codecs import Codec
 from apr.container.header import pack_header, parse_header
-from apr.container.records import TAG_SIZE, record_format
+from apr.container.records import record_format
 from apr.container.table import Entry, parse_table
 from apr.errors import ChecksumError, FormatError, UnsupportedError, check_limit, wrong_length
 from apr.metadata.values import unpack_map
@@ -33,7 +35,6 @@ if TYPE_CHECKING:
     from apr.security.encryption import FileKey, KeyBlock
 
 _INDEX_START = struct.Struct("<IIB")
-_MAC_SIZE = 32
 
 
 class Placed(NamedTuple):
@@ -61,7 +62,7 @@ class Front:
 
     def authenticate(self, key: "FileKey") -> None:
         raw, signer = memoryview(self.raw), bytes(self.signature.signer) if self.signature else b""
-        key.check_mac(raw[: self.mac_offset], signer, raw[self.mac_offset :][:_MAC_SIZE])
+        key.check_mac(raw[: self.mac_offset], signer, raw[self.mac_offset :][:MAC_SIZE])
 
 
 def read_raw_front(storage: Storage) -> tuple[Header, bytes]:
@@ -136,7 +137,7 @@ def parse_front(header: Header, raw: bytes, signature: Signature | None, file_si
         key_block = KeyBlock.parse(rest)
         take(len(key_block.pack()), "key block")
         mac_offset = len(raw) - CRC_SIZE - len(rest)
-        take(_MAC_SIZE, "key block")
+        take(MAC_SIZE, "key block")
     if raw.count(0, len(raw) - CRC_SIZE - len(rest), -CRC_SIZE) != len(rest):
         raise FormatError("the padding of its front is not zeros")
 
@@ -215,7 +216,7 @@ def front_size(description: Description, table: bytes, chunk_count: int, sealing
     """The size of the front with the fewest zeros."""
     check_limit("the number of chunks", chunk_count, MAX_CHUNKS)
     index = _INDEX_START.size + len(table) + chunk_count * record_format(sealing.digests).size
-    key_block = len(sealing.key.block.pack()) + _MAC_SIZE if sealing.key else 0
+    key_block = len(sealing.key.block.pack()) + MAC_SIZE if sealing.key else 0
     size = round_up(HEADER_SIZE + len(description.metadata) + index + key_block + CRC_SIZE, ALIGNMENT)
     check_limit("the front's size in bytes", size, MAX_FRONT_SIZE)
     return size

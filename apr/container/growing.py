@@ -25,16 +25,17 @@ class GrowingFile:
         self.path = path
         self.sealing = sealing
         self._sync = sync
-        self._entries: list[Entry] = []
+        self.entries: list[Entry] = []
         self._sink = AtomicFile(path, sync=sync)
         self._payload = PayloadWriter(self._sink, _FRONT_RESERVED, sealing)
 
     def append(self, items: Sequence[Item], job: Job) -> None:
         self._payload.append(items, job)
-        self._entries += (entry for entry, _ in items)
+        self.entries += (entry for entry, _ in items)
 
-    def commit(self, description: Description) -> None:
-        payload, table = self._payload, pack_table(self._entries)
+    def commit(self, description: Description) -> int:
+        """Put the file in place, and return its size."""
+        payload, table = self._payload, pack_table(self.entries)
         size = front_size(description, table, payload.chunk_count, self.sealing)
         stays = size <= _FRONT_RESERVED and payload.size > _WORTH_COMPACTING
         front = build_front(
@@ -44,8 +45,9 @@ class GrowingFile:
             if not stays and payload.size:
                 with closing(LocalFile(self._sink.temporary_path, mmap=False)) as written:
                     write_parts([front, StoredData(written, _FRONT_RESERVED, payload.size)], sink, Job())
-            finish(sink, front, payload, self.sealing)
+            written_size = finish(sink, front, payload, self.sealing).size
         self.abort()
+        return written_size
 
     def abort(self) -> None:
         self._sink.abort()

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from apr import _kernels
-from apr.constants import ALIGNMENT, Compression
+from apr.constants import ALIGNMENT, TAG_SIZE, Compression
 from apr.container.chunks import ChunkedData
 from apr.container.codecs import compress
 from apr.container.front import Sealing
-from apr.container.records import TAG_SIZE, Record, digest_of, record_format
+from apr.container.records import Record, digest_of, record_format
 from apr.container.table import Entry
 from apr.dtypes import DTYPES
 from apr.model.data import Data

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from apr.storage.base import Bytes
 
-TAG_SIZE = 16  # what encryption adds to each chunk
-
 _PLAIN = struct.Struct("<IIB0s")
 _WITH_DIGEST = struct.Struct("<IIB32s")
 

@@ -11,7 +11,8 @@ from apr.errors import ChecksumError, FormatError, check_limit
 from apr.model.names import check_path
 from apr.storage.base import Storage
 
-_SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.apr)")
+SHARD_MARK = "apr_shard"  # a key of a shard's metadata, which tells it from a model under any name
+SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.[^.]*|)")
 
 
 class ShardLink(NamedTuple):
@@ -75,9 +76,10 @@ def read_shard_front(storage: Storage, link: ShardLink, head: Front) -> Front:
 
 def refuse_lone_shard(front: Front, name: str) -> None:
     """A shard alone would load as a model that silently lacks most of its tensors."""
-    match = _SHARD_NAME.fullmatch(os.path.basename(name))
-    if match and front.digests and not front.signature and "shards" not in front.metadata:
+    match = SHARD_NAME.fullmatch(os.path.basename(name))
+    could_be = front.digests and not front.signature and "shards" not in front.metadata
+    if match and could_be:
         head = os.path.join(os.path.dirname(name), match["stem"] + match["suffix"])
         raise FormatError(f"it is shard {int(match['number'])} of {int(match['count'])}; open {head}")
-    if front.key_block and front.key_block.of_shard:
+    if (could_be and SHARD_MARK in front.metadata) or (front.key_block and front.key_block.of_shard):
         raise FormatError("it is one shard of a model; open the head, whose name lacks '-00001-of-...'")

@@ -1,7 +1,6 @@
 """The table of the chunk index: one entry for each tensor, alias and attached file."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -12,6 +11,20 @@ from apr.model.names import check_name, check_paths
 from apr.model.source import check_shape
 
 _LARGEST_PLAIN_SHAPE = 5 + 9 * MAX_DIMENSIONS  # in MessagePack's longest spelling
+
+# For MessagePack's tags from 0xC4 on: the bytes of the length that follows, and the bytes that it leaves out.
+_HEADS = dict(
+    enumerate(
+        [
+            *((width, 0) for width in (1, 2, 4)),  # binary
+            *((width, 1) for width in (1, 2, 4)),  # extensions
+            *((0, size) for size in (4, 8, 1, 2, 4, 8, 1, 2, 4, 8)),  # numbers
+            *((0, size) for size in (2, 3, 5, 9, 17)),  # extensions of a fixed size
+            *((width, 0) for width in (1, 2, 4, 2, 4, 2, 4)),  # strings, arrays, maps
+        ],
+        start=0xC4,
+    )
+)
 
 
 class Entry(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
@@ -75,7 +88,7 @@ def _parse_entry(raw: msgspec.Raw) -> Entry:
         return _decode_known(raw)
     except msgspec.ValidationError:  # A later writer's keys are skipped, but count towards the depth.
         entry = msgspec.msgpack.decode(raw, type=Entry)
-        check_limit("the table's depth", 1 + _depth(msgspec.msgpack.decode(raw)), MAX_DEPTH)
+        check_limit("the table's depth", 1 + _depth(memoryview(raw)), MAX_DEPTH)
         return entry
 
 
@@ -84,10 +97,24 @@ def _array_length(data: memoryview) -> int:
     return int.from_bytes(data[1 : {0xDC: 3, 0xDD: 5}.get(data[0], 1)], "big")
 
 
-def _depth(value: Any) -> int:
-    if not isinstance(value, list | dict):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+def _depth(data: memoryview) -> int:
+    """How deep a valid MessagePack value is nested. Decoding it to see could take gigabytes."""
+    position, deepest, items_left = 0, 0, [1]
+    while position < len(data):
+        tag = data[position]
+        width, fixed = _HEADS.get(tag, (0, 0))
+        count = int.from_bytes(data[position + 1 : position + 1 + width], "big")
+        position += 1 + width + fixed
+        items_left[-1] -= 1
+        if 0x80 <= tag < 0xA0 or 0xDC <= tag < 0xE0:
+            is_map = tag < 0x90 or tag > 0xDD
+            items_left.append((count if width else tag & 0x0F) << is_map)
+            deepest = max(deepest, len(items_left) - 1)
+        else:
+            position += tag & 0x1F if 0xA0 <= tag < 0xC0 else count
+        while items_left and not items_left[-1]:
+            items_left.pop()
+    return deepest
 
 
 def check_entries(entries: Sequence[Entry]) -> None:

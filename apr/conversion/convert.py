@@ -10,25 +10,31 @@ from apr.container.header import MAX_QUALITY_SCORE
 from apr.conversion.plan import Planner
 from apr.conversion.report import Report
 from apr.conversion.targets import choose_target
-from apr.errors import DecryptionError, located
+from apr.errors import DecryptionError, LimitError, located
 from apr.metadata.core import Metadata, stamped
 from apr.metadata.values import check_value
 from apr.model.data import Data, in_memory, whole
 from apr.model.job import Job
 from apr.model.names import check_paths
-from apr.model.options import SaveOptions, check_keywords, given
+from apr.model.options import SaveOptions, check_keywords, given, mapping_option
 from apr.model.source import Source
 from apr.storage.local import LocalFile
 from apr.storage.sinks import Destination
 
 
 def convert_source(
-    source: Source, destination: Destination, kind: str, options: SaveOptions, *, dry_run: bool = False
+    source: Source,
+    destination: Destination,
+    kind: str,
+    options: SaveOptions,
+    *,
+    dry_run: bool = False,
+    planner: Planner | None = None,
 ) -> Report:
     """Write `source` in the format that `targets.format_of` gave."""
     started = time.perf_counter()
     check_keywords(options, SaveOptions)
-    job, planner = Job(options.get("threads"), options.get("progress")), Planner(options)
+    job, planner = Job(options.get("threads"), options.get("progress")), planner or Planner(options)
     target = choose_target(source, kind, options)
     target.destination_name = destination if isinstance(destination, str) else "<bytes>"
     notes = [*source.notes, *_protection_notes(source, options)]
@@ -38,17 +44,20 @@ def convert_source(
 
     with located(source.name):
         prepared = target.prepare(planner.mark_exact(described(replace(source, notes=notes), options)))
-        plan = planner.plan(prepared, target)
-    size = target.size(plan.source) if dry_run else target.write(plan.source, destination, job)
+        planned, rows = planner.plan(prepared, target)
+    if source.envelope.signed and "sign" in given(options) and not dry_run:
+        source.verify(Job(job.threads))  # Or the new signature would vouch for an alteration.
+    with located(target.destination_name, only=LimitError):
+        size = target.size(planned) if dry_run else target.write(planned, destination, job)
     return Report(
         source=source.name,
         destination=target.destination_name,
         source_size=source.size or decoded_size,
         size=size,
         seconds=0 if dry_run else time.perf_counter() - started,
-        tensors=tuple(plan.tensors),
-        notes=tuple(plan.source.notes),
-        warnings=tuple(plan.warnings),
+        tensors=tuple(rows),
+        notes=tuple(planned.notes),
+        warnings=tuple(planner.warnings(rows)),
     )
 
 
@@ -75,7 +84,7 @@ def described(source: Source, options: SaveOptions) -> Source:
     if score is not None and operator.index(score) not in range(1, MAX_QUALITY_SCORE + 1):
         cause = ": 0 means that the model failed its checks" if score == 0 else f", not {score}"
         raise ValueError(f"quality_score must be from 1 to {MAX_QUALITY_SCORE}{cause}")
-    added = {path: attachment(path, content) for path, content in (options.get("files") or {}).items()}
+    added = {path: attachment(path, content) for path, content in mapping_option(options, "files").items()}
     files = {**source.files, **added}
     check_paths(files, ValueError)
     return replace(

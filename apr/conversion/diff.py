@@ -94,6 +94,12 @@ def _difference(pair: _Pair) -> Difference:
     return row
 
 
+def _expect(pairs: list[_Pair]) -> None:
+    for pair in pairs:
+        for tensor in (pair.a, pair.b):
+            tensor.data.expect(0, tensor.data.size)
+
+
 def _compare_bytes(pairs: list[_Pair], job: Job) -> None:
     def work(task: Task) -> None:
         pair = task.subject
@@ -107,6 +113,7 @@ def _compare_bytes(pairs: list[_Pair], job: Job) -> None:
         for pair in pairs
         for start in range(0, pair.a.data.size, CHUNK_TARGET)
     )
+    _expect(pairs)
     job.run(tasks, sum(pair.a.data.size for pair in pairs), work)
 
 
@@ -122,6 +129,7 @@ def _measure(pairs: list[_Pair], job: Job) -> None:
         for pair in pairs
         for start in range(0, pair.a.elements, _PIECE)
     )
+    _expect(pairs)
     job.run(tasks, sum(pair.a.elements for pair in pairs), _sums, add)
 
 

@@ -9,14 +9,15 @@ from dataclasses import replace
 
 from apr.conversion.sizes import parse_size, split
 from apr.errors import UnsupportedError
-from apr.formats.safetensors import safetensors_parts, safetensors_type, strings_of
+from apr.formats.folder import attachable
+from apr.formats.safetensors import header_notes, safetensors_parts, safetensors_type, strings_of
 from apr.model.data import in_memory
 from apr.model.job import Job
 from apr.model.names import check_paths
 from apr.model.source import Source, Tensor
 from apr.model.target import Part, Target, size_of, write_parts
 from apr.storage.sinks import Destination, FileSink
-from apr.storage.staging import claim, naming, sync_folder
+from apr.storage.staging import claim, inherit_access, naming, sync_folder
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", re.IGNORECASE)
 
@@ -30,12 +31,13 @@ class FolderTarget(Target):
             from apr.conversion.gguf.restore import to_hugging_face
 
             source = to_hugging_face(source)
-        card = source.metadata.model_card
-        if card and not any(path.lower() == "readme.md" for path in source.files):
-            return replace(
-                source, files={**source.files, "README.md": in_memory(card.to_huggingface().encode())}
-            )
-        return source
+        files, card, notes = dict(source.files), source.metadata.model_card, header_notes(source)
+        if card and not any(path.lower() == "readme.md" for path in files):
+            files["README.md"] = in_memory(card.to_huggingface().encode())
+        there = attachable(self.destination_name)[0] if os.path.isdir(self.destination_name) else []
+        if stale := [path for path in there if path not in files]:
+            notes.append(f"already in the folder, and not this model's, so check them: {', '.join(stale)}")
+        return replace(source, files=files, notes=notes)
 
     def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
         return safetensors_type(name, chosen, self.options.get("dtype"))
@@ -81,21 +83,23 @@ class FolderTarget(Target):
                 _check_room(folder, contents)
             # Inside a folder that exists, since it may be a mount point or its parent read-only.
             staging = claim(os.path.join(folder, "model") if exists else folder, folder=True)
-            try:
+        try:
+            with naming(destination, only_within=staging.path):
                 for path, parts in contents.items():
                     staged = os.path.join(staging.path, path)
                     os.makedirs(os.path.dirname(staged), exist_ok=True)
                     with FileSink.create(staged, sync=self.sync) as sink:
                         done += write_parts(parts, sink, job.part(done, total))
+            with naming(destination):
                 if exists:
                     _move_in(staging.path, folder, contents)
                 else:
                     staging.move_to(folder)
-            finally:
-                staging.discard()
-            if self.sync:
-                sync_folder(folder)
-                sync_folder(os.path.dirname(folder))
+                if self.sync:
+                    sync_folder(folder)
+                    sync_folder(os.path.dirname(folder))
+        finally:
+            staging.discard()
         return total
 
 
@@ -117,7 +121,7 @@ def _move_in(staging: str, folder: str, paths: Collection[str]) -> None:
         place = os.path.join(folder, path)
         os.makedirs(os.path.dirname(place), exist_ok=True)
         if os.path.isfile(place):
-            os.chmod(os.path.join(staging, path), os.stat(place).st_mode)
+            inherit_access(os.path.join(staging, path), os.stat(place))
         os.replace(os.path.join(staging, path), place)
     for name in os.listdir(folder):
         if _WEIGHTS.fullmatch(name) and name not in paths:  # They would be loaded in place of the new ones.

@@ -4,21 +4,22 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from apr.conversion.globs import Globs
 from apr.conversion.recipes import find_recipe, mix
 from apr.conversion.report import TensorReport
 from apr.conversion.schemes import refuse_foreign_scheme
 from apr.conversion.summary import some
 from apr.dtypes import DTYPES, KERNEL_FLOATS, find_dtype, float_dtype
 from apr.errors import QuantizationError
-from apr.model.options import SaveOptions
+from apr.model.options import SaveOptions, mapping_option
 from apr.model.recoded import recoded
 from apr.model.source import Source, Tensor
 from apr.model.target import Target
 
 KEEP = "keep"
+_LEFT_BY_RECIPE = "the recipe leaves it, as llama-quantize does"
 _FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}  # llama-quantize's
 
 
@@ -28,21 +29,17 @@ class Choice(NamedTuple):
     wanted: str | None = None
 
 
-class Plan(NamedTuple):
-    source: Source
-    tensors: list[TensorReport]
-    warnings: list[str]
-
-
 class Planner:
-    """The options that decide types, checked once."""
+    """The options that decide types, checked once. Without `mixes`, no tensor is known by its role."""
 
-    def __init__(self, options: SaveOptions) -> None:
+    def __init__(self, options: SaveOptions, *, mixes: bool = True) -> None:
+        self.mixes = mixes
         quantize, dtype, exact = options.get("quantize"), options.get("dtype"), options.get("exact") or ()
         self.recipe = None if quantize is None else find_recipe(quantize)
         self.cast = None if dtype is None else float_dtype(dtype).name
-        self.exact = [exact] if isinstance(exact, str) else list(exact)
-        self.overrides = {glob: _override(name) for glob, name in (options.get("tensor_types") or {}).items()}
+        self.exact = Globs([exact] if isinstance(exact, str) else exact)
+        self.overrides = parse_overrides(options)
+        self.overriding = Globs(self.overrides)
         self.pure = bool(options.get("pure"))
         self.strict = bool(options.get("strict"))
         self.imatrix = options.get("imatrix")
@@ -52,7 +49,7 @@ class Planner:
     def mark_exact(self, source: Source) -> Source:
         """Mark what the `exact` globs name, and note each tensor's name before a target changes it."""
         tensors = source.tensors
-        marked = {tensors[name].alias or name for name in tensors if _first_match(self.exact, [name])}
+        marked = {tensors[name].alias or name for name in tensors if self.exact.first_match([name])}
         return replace(
             source,
             tensors={
@@ -63,7 +60,8 @@ class Planner:
             },
         )
 
-    def plan(self, source: Source, target: Target) -> Plan:
+    def plan(self, source: Source, target: Target) -> tuple[Source, list[TensorReport]]:
+        """The source in its new types, and a row for each tensor."""
         names = _names_by_owner(source.tensors)
         choices = self._choose_all(source, names)
         notes = list(source.notes)
@@ -81,7 +79,9 @@ class Planner:
                 dtype = target.stored_type(name, old, choice.dtype)
                 if dtype != choice.dtype and choice.dtype in DTYPES and DTYPES[choice.dtype].quantized:
                     wanted = choice.wanted or (choice.dtype if self.recipe else None)
-                    choice = choices[name] = Choice(dtype, f"{target.name} cannot hold {choice.dtype}", wanted)
+                    choice = choices[name] = Choice(
+                        dtype, f"{target.name} cannot hold {choice.dtype}", wanted
+                    )
                 weights = importance.get(name) if _takes_importance(dtype) else None
                 new = recoded(old, dtype, f"{source.name}: tensor {name!r}", weights)
             else:
@@ -100,14 +100,13 @@ class Planner:
         ]
         if self.imatrix is not None and unguided:
             notes.append(f"the importance matrix has no entry for {some(unguided)}")
-        return Plan(replace(source, tensors=tensors, notes=notes), reports, self._warnings(changed, names))
+        return replace(source, tensors=tensors, notes=notes), reports
 
     def _choose_all(self, source: Source, names: Mapping[str, list[str]]) -> dict[str, Choice]:
-        globs = {owner: _first_match(list(self.overrides), known_as) for owner, known_as in names.items()}
+        globs = {owner: self.overriding.first_match(known_as) for owner, known_as in names.items()}
         overrides = {owner: self.overrides[glob] for owner, glob in globs.items() if glob is not None}
         mixed = None
-        if self.recipe:
-            refuse_foreign_scheme(source)
+        if self.recipe and self.mixes:
             guided = self.imatrix is not None
             mixed = mix(source, self.recipe, pure=self.pure, with_importance=guided, overridden=overrides)
         choices = {}
@@ -119,6 +118,11 @@ class Planner:
                     f"{source.name}: tensor {owner!r} would be {choice.dtype}, since {choice.reason}; "
                     "give it a type of its own, or do without strict"
                 )
+        changes = {(source.tensors[owner].dtype, choice.dtype) for owner, choice in choices.items()}
+        if self.recipe or any(
+            new != old and (old.startswith("F8") or DTYPES[new].quantized) for old, new in changes
+        ):
+            refuse_foreign_scheme(source)
         return choices
 
     def _choose(self, tensor: Tensor, wanted: str | None) -> Choice:
@@ -140,7 +144,7 @@ class Planner:
         if len(tensor.shape) < 2 or not tensor.elements:
             return Choice(left, "fewer than two dimensions" if tensor.elements else "empty")
         if wanted is None:
-            return Choice(left, "the recipe leaves it, as llama-quantize does")
+            return Choice(left, _LEFT_BY_RECIPE)
         if tensor.dtype.startswith("F8"):
             return Choice(tensor.dtype, "fp8 values mean little without their scales")
         for candidate in (wanted, _FALLBACKS.get(wanted)):
@@ -152,16 +156,26 @@ class Planner:
         reason = f"rows of {tensor.shape[-1]} do not hold {wanted}'s blocks of {DTYPES[wanted].block_length}"
         return Choice(left, reason, wanted)
 
-    def _warnings(self, changed: Sequence[TensorReport], names: Mapping[str, list[str]]) -> list[str]:
+    def warnings(self, rows: Sequence[TensorReport]) -> list[str]:
+        """Of all that has been planned."""
+        changed = [row for row in rows if row.dtype != row.source_dtype and not row.alias]
         again = [row.name for row in changed if row.quantized and DTYPES[row.source_dtype].quantized]
         warnings = (
             [f"already quantized, so quantizing again adds to the error: {some(again)}"] if again else []
         )
-        every_name = [name for known_as in names.values() for name in known_as]
-        for glob in (*self.overrides, *self.exact):
-            if _first_match([glob], every_name) is None:
-                warnings.append(f"the pattern {glob!r} matches no tensor")
-        return warnings
+        left = [row for row in rows if row.reason == _LEFT_BY_RECIPE]
+        if 2 * sum(row.weights for row in left) > sum(row.weights for row in rows):
+            warnings.append(
+                f"most weights stay unquantized, since the recipe leaves {some([row.name for row in left])}; "
+                "--tensor-type gives them a type"
+            )
+        unmatched = (*self.overriding.unmatched(), *self.exact.unmatched())
+        return [*warnings, *(f"the pattern {glob!r} matches no tensor" for glob in unmatched)]
+
+
+def parse_overrides(options: SaveOptions) -> dict[str, str]:
+    """`tensor_types`, with each type under its proper name."""
+    return {glob: _override(name) for glob, name in mapping_option(options, "tensor_types").items()}
 
 
 def _override(name: str) -> str:
@@ -180,13 +194,6 @@ def _names_by_owner(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
     for name, tensor in tensors.items():
         names[tensor.alias or name] += [name, tensor.former_name or name]
     return names
-
-
-def _first_match(globs: Sequence[str], names: Sequence[str]) -> str | None:
-    for glob in globs:
-        if any(name == glob or fnmatchcase(name, glob) for name in names):
-            return glob
-    return None
 
 
 def _takes_importance(dtype: str) -> bool:

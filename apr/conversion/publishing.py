@@ -6,24 +6,22 @@ nothing refers to any more, and a second head names those.
 """
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
 from apr.container.edit import rewrite
-from apr.container.front import Sealing, read_front
-from apr.container.shards import ShardLink, parse_links, shard_name
+from apr.container.front import Sealing
+from apr.container.shards import ShardLink, shard_name
 from apr.container.streamed import open_head
 from apr.container.writing import StreamedFile
-from apr.errors import AprError
+from apr.conversion.leftovers import clear, listed_shards
 from apr.model.job import Job
 from apr.model.options import Access
-from apr.security.keys import Keyring
 from apr.storage.local import LocalFile
 from apr.storage.sinks import AtomicFile
-from apr.storage.staging import naming, sync_folder
+from apr.storage.staging import inherit_access, naming, sync_folder
 
 
 def publish(
@@ -47,15 +45,15 @@ def publish(
     def places(shards: Iterable[ShardLink]) -> list[str]:
         return [os.path.join(folder, link.name) for link in shards]
 
-    proper, old = links(""), _listed(path)
+    proper, old = links(""), listed_shards(path) or set()
     crowded = any(map(os.path.lexists, places(proper)))
     first = links(f".{os.urandom(4).hex()}") if crowded else proper
-    mode = os.stat(path).st_mode if os.path.isfile(path) else None
+    old_head = os.stat(path) if os.path.isfile(path) else None
     try:
         with naming(path):
             for (staged_path, _, _), place in zip(staged, places(first), strict=True):
-                if mode is not None:
-                    os.chmod(staged_path, mode)
+                if old_head:
+                    inherit_access(staged_path, old_head)
                 os.replace(staged_path, place)
             if sync:
                 sync_folder(folder)
@@ -69,19 +67,8 @@ def publish(
                     sync_folder(folder)
             head_size = _relist(path, proper, sealing, job, sync=sync)
     finally:
-        _clear(path, {link.name for link in (*(old or ()), *first)})
+        clear(path, old | {link.name for link in first})
     return head_size + sum(link.size for link in proper)
-
-
-def _listed(path: str) -> list[ShardLink] | None:
-    """The shards that the file at `path` names, or None if that cannot be told."""
-    try:
-        with closing(LocalFile(path, mmap=False)) as storage:
-            return parse_links(read_front(storage, Keyring()).metadata.get("shards", []))
-    except (AprError, FileNotFoundError):
-        return []
-    except OSError:
-        return None
 
 
 def _link(existing: str, place: str, *, sync: bool) -> None:
@@ -103,17 +90,3 @@ def _relist(path: str, links: Sequence[ShardLink], sealing: Sealing, job: Job, *
             front.signature.check(front.raw, [sealing.signer.public_key])
         metadata = front.metadata | {"shards": [link._asdict() for link in links]}
         return rewrite(front, replace(file, key=sealing.key), metadata, sealing.signer, sink, job)
-
-
-def _clear(path: str, known: set[str]) -> None:
-    """Remove this model's shards that its head does not list: `known` ones, and any under a passing name."""
-    listed = _listed(path)
-    if listed is None:
-        return
-    folder, name = os.path.split(os.path.realpath(path))
-    stem, suffix = map(re.escape, os.path.splitext(name))
-    ours = re.compile(rf"{stem}-\d{{5}}-of-\d{{5}}(?P<mark>\.[0-9a-f]{{8}})?{suffix}")
-    with suppress(OSError):
-        for found in set(os.listdir(folder)) - {link.name for link in listed}:
-            if (match := ours.fullmatch(found)) and (match["mark"] or found in known):
-                os.unlink(os.path.join(folder, found))

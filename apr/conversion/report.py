@@ -1,6 +1,8 @@
 """What a conversion did."""
 
 import math
+import sys
+import warnings
 from dataclasses import dataclass
 
 from apr.dtypes import DTYPES
@@ -65,3 +67,12 @@ class Report:
         from apr.conversion.summary import summary
 
         return "\n".join(summary(self))
+
+
+def warn_of(report: Report) -> None:
+    """Raise the report's warnings as Python's, at the line of the program that called apr."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("apr."):
+        frame, level = frame.f_back, level + 1
+    for warning in report.warnings:
+        warnings.warn(warning, stacklevel=level)

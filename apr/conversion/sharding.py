@@ -9,12 +9,14 @@ from apr.constants import ALIGNMENT, CHUNK_TARGET, KIB, Compression
 from apr.container.front import Description, Sealing
 from apr.container.payload import Item
 from apr.container.records import digest_of
-from apr.container.shards import ShardLink, shard_name
+from apr.container.shards import SHARD_MARK, ShardLink, shard_name
 from apr.container.writing import StreamedFile, describe, items_of
+from apr.conversion.leftovers import turn_at
 from apr.conversion.publishing import publish
 from apr.conversion.sizes import split
 from apr.metadata.core import Metadata
 from apr.model.job import Job
+from apr.model.names import check_path
 from apr.model.source import Source, Tensor
 from apr.storage.sinks import FileSink
 from apr.storage.staging import claim, naming
@@ -73,7 +75,9 @@ class ShardedModel:
         self._source = source
         self._sealing = sealing
         stamps = Metadata(
-            created_at=source.metadata.created_at, aprender_version=source.metadata.aprender_version
+            created_at=source.metadata.created_at,
+            aprender_version=source.metadata.aprender_version,
+            extra={SHARD_MARK: True},
         )
         self._plans = [
             ShardPlan(
@@ -91,7 +95,14 @@ class ShardedModel:
 
     def size(self, path: str) -> int | None:
         """The size of all files together, unless it depends on compression. It checks their limits, too."""
-        name, sizes = os.path.basename(path), [plan.file().size or 0 for plan in self._plans]
+        name = os.path.basename(os.path.realpath(path))
+        try:
+            check_path(name, ValueError)
+        except ValueError:
+            raise ValueError(
+                f"{name!r} cannot name shards: it has a colon, a backslash or a character that is not text"
+            ) from None
+        sizes = [plan.file().size or 0 for plan in self._plans]
         digest = digest_of(b"").hex()
         links = [ShardLink(shard_name(name, n, len(sizes)), size, digest) for n, size in enumerate(sizes, 1)]
         head = self._head(links).size
@@ -100,14 +111,15 @@ class ShardedModel:
     def write(self, path: str, job: Job, executor: "Executor | None", *, sync: bool) -> int:
         self.size(path)
         with naming(path):
-            staging = claim(os.path.realpath(path) + ".shards", folder=True)
+            staging = claim(os.path.realpath(path), folder=True)
         try:
             with naming(path, only_within=staging.path):
                 if executor is None:
                     staged = self._write_here(staging.path, job, sync)
                 else:
                     staged = self._write_on(executor, staging.path, job, sync)
-            return publish(path, staged, self._head, self._sealing, Job(job.threads), sync=sync)
+            with turn_at(path):
+                return publish(path, staged, self._head, self._sealing, Job(job.threads), sync=sync)
         finally:
             staging.discard()
 

@@ -15,7 +15,7 @@ def parse_size(size: int | str) -> int:
     """A positive number of bytes, perhaps written as "2GB" (powers of 1000) or "512MiB" (of 1024)."""
     if not isinstance(size, str):
         count = operator.index(size)
-    elif match := re.fullmatch(rf"(\d+(?:\.\d+)?) ?(?:([{_PREFIXES}])(I?))?B?", size.strip().upper()):
+    elif match := re.fullmatch(rf"(\d{{1,20}}(?:\.\d+)?) ?(?:([{_PREFIXES}])(I?))?B?", size.strip().upper()):
         power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
         count = round(float(match[1]) * (1024 if match[3] else 1000) ** power)
     else:

@@ -1,7 +1,10 @@
 """The streamed layout as a target."""
 
+from contextlib import nullcontext
+
 from apr.constants import Compression
 from apr.container.writing import StreamedFile, describe, items_of, new_sealing
+from apr.conversion.leftovers import replacing
 from apr.conversion.sizes import parse_size
 from apr.conversion.targets import DEPEND_ON_FORMAT
 from apr.model.job import Job
@@ -27,8 +30,12 @@ class StreamedTarget(Target):
             options.get("sign"), options.get("password"), options.get("recipients")
         )
         size = options.get("shard_size")
-        if size is None and options.get("executor") is not None:
-            size = _SHARD_SIZE_ON_A_CLUSTER
+        if (executor := options.get("executor")) is not None:
+            if not hasattr(executor, "submit") or hasattr(executor, "get_executor"):
+                raise TypeError(
+                    "executor must be a concurrent.futures.Executor, such as Dask's client.get_executor()"
+                )
+            size = _SHARD_SIZE_ON_A_CLUSTER if size is None else size
         self.shard_size = None if size is None else parse_size(size)
 
     def compression(self, source: Source) -> Compression:
@@ -59,5 +66,6 @@ class StreamedTarget(Target):
         file = StreamedFile(
             describe(source), items_of(source.tensors, source.files, sealing.compression), sealing
         )
-        with open_sink(destination, sync=self.sync) as sink:
+        clearing = replacing(destination) if isinstance(destination, str) else nullcontext()
+        with clearing, open_sink(destination, sync=self.sync) as sink:
             return file.write(sink, job).size

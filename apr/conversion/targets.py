@@ -4,6 +4,8 @@ import os
 from importlib import import_module
 
 from apr.constants import Compression
+from apr.conversion.plan import KEEP, parse_overrides
+from apr.dtypes import KERNEL_FLOATS
 from apr.model.options import SaveOptions, given, parse_compression
 from apr.model.source import Source
 from apr.model.target import Target
@@ -67,6 +69,8 @@ def choose_target(source: Source, kind: str, options: SaveOptions) -> Target:
     asked = given(options) & DEPEND_ON_FORMAT
     if parse_compression(options.get("compression"), Compression.NONE) == Compression.NONE:
         asked.discard("compression")
+    if kind != "plain" and {*parse_overrides(options).values()} <= {*KERNEL_FLOATS, KEEP}:
+        asked.discard("tensor_types")
     if refused := sorted(asked - target_class.holds):
         raise ValueError(f"{target_class.name} cannot hold {', '.join(refused)}; a streamed .apr file can")
     return target_class(options)

@@ -1,6 +1,8 @@
 """Writing a model one tensor at a time."""
 
 import os
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -11,7 +13,9 @@ from apr.container.growing import GrowingFile
 from apr.container.streamed import open_streamed
 from apr.container.writing import describe, items_of, new_sealing
 from apr.conversion.convert import attachment, convert_source, described
+from apr.conversion.leftovers import replacing
 from apr.conversion.plan import Planner
+from apr.conversion.report import Report, TensorReport, warn_of
 from apr.conversion.streamed import StreamedTarget
 from apr.conversion.targets import choose_target, format_of
 from apr.dtypes import DTYPES
@@ -20,12 +24,12 @@ from apr.metadata.values import check_value
 from apr.model.arrays import Array, tensor_of
 from apr.model.data import Data, in_memory
 from apr.model.job import Job
-from apr.model.names import check_paths
+from apr.model.names import PathSet
 from apr.model.options import Access, Path, SaveOptions, check_keywords, given
 from apr.model.source import Source, Tensor
 from apr.security.keys import Identity, Keyring
 from apr.storage.local import LocalFile
-from apr.storage.staging import claim, naming
+from apr.storage.staging import Claim, claim, naming
 
 _WRITTEN = in_memory(b"")  # stands for a tensor's bytes, so that the caller's array can be freed
 
@@ -45,85 +49,116 @@ class Writer:
             raise ValueError(
                 f"a Writer cannot mix types, so quantize must be one of {types}, not {quantize!r}"
             )
-        self._path = os.fsdecode(path)
-        self._options = options = {**options, "pure": True}
-        self._source = described(Source(name=self._path, format="memory"), options)
-        self._custom = dict(self._source.metadata.custom)
-        self._planner = Planner(options)
-        self._kind = format_of(self._path, lenient=True)
-        target = choose_target(self._source, self._kind, options)
-        self._tensors: dict[str, Tensor] = {}
-        self._paths: list[str] = []
-        self._staging = self._identity = None
-        self._failed = False
-
-        if not isinstance(target, StreamedTarget) or target.shard_size or "imatrix" in given(options):
-            # These need the whole model, so it is gathered in a temporary file, under a key if it is secret.
-            with naming(self._path):
-                self._staging = claim(os.path.realpath(self._path) + ".gathered", folder=True, mode=0o700)
-            self._identity = Identity.generate() if given(options) & {"password", "recipients"} else None
-            target = StreamedTarget(
-                {"recipients": self._identity.public_key if self._identity else None, "sync": False}
-            )
-            self._planner = Planner({})
-        self._target = target
+        self._started = time.perf_counter()
+        self._kind = format_of(os.fsdecode(path), lenient=True)
+        self._path = os.path.join(os.getcwd(), os.fsdecode(path))
+        self._options: SaveOptions = {**options, "pure": True}
         self._job = Job(options.get("threads"), options.get("progress"))
+        self._planner = Planner(self._options, mixes=self._kind == "gguf")
+        self._source = described(Source(name=os.fsdecode(path), format="memory"), options)
+        self._custom = dict(self._source.metadata.custom)
+        self._tensors: dict[str, Tensor] = {}
+        self._rows: list[TensorReport] = []
+        self._paths = PathSet()
+        self._input_size = 0
+        self._lock = threading.RLock()
+        self._report: Report | None = None
+        self._staging: Claim | None = None
+        self._identity: Identity | None = None
+
+        self._final = target = choose_target(self._source, self._kind, self._options)
+        if not isinstance(target, StreamedTarget) or target.shard_size or "imatrix" in given(options):
+            target = self._start_gathering()
         first_path = os.path.join(self._staging.path, "model.apr") if self._staging else self._path
         sealing = new_sealing(target.compression(self._source), target.protection)
         self._file: GrowingFile | None = GrowingFile(first_path, sealing, sync=target.sync)
         for name, data in self._source.files.items():
-            self._append({}, {name: data})
+            self._attach(name, data)
+
+    def _start_gathering(self) -> StreamedTarget:
+        """What needs the whole model gets it from a temporary file, which is encrypted if the model is."""
+        with naming(self._path):
+            self._staging = claim(os.path.realpath(self._path), folder=True, mode=0o700)
+        if given(self._options) & {"password", "recipients"}:
+            self._identity = Identity.generate()
+        return StreamedTarget(
+            {"recipients": self._identity.public_key if self._identity else None, "sync": False}
+        )
 
     def set_metadata(self, key: str, value: Any) -> None:
         """Set a key of the metadata's `custom` map."""
-        self._open_file()
-        self._custom |= check_value({key: value}, "custom")
+        with self._lock:
+            self._open_file()
+            self._custom |= check_value({key: value}, "custom")
 
     def add_tensor(self, name: str, array: Array, exact: bool = False) -> None:
         """Write a tensor; the array may then be reused. An `exact` one is never quantized or cast."""
-        self._open_file()
-        tensor = tensor_of(name, array)._replace(exact=bool(exact))
-        if name in self._tensors:
-            raise ValueError(f"{self._path} already has a tensor {name!r}")
-        alone = self._planner.mark_exact(replace(self._source, tensors={name: tensor}))
-        self._append(self._planner.plan(alone, self._target).source.tensors, {})
+        tensors: Mapping[str, Tensor] = {name: tensor_of(name, array)._replace(exact=bool(exact))}
+        with self._lock:
+            self._open_file()
+            if name in self._tensors:
+                raise ValueError(f"{self._source.name} already has a tensor {name!r}")
+            size, rows = tensors[name].data.size, list[TensorReport]()
+            if not self._staging:
+                alone = self._planner.mark_exact(replace(self._source, tensors=tensors))
+                planned, rows = self._planner.plan(alone, self._final)
+                tensors = planned.tensors
+            self._append(tensors, {}, size)
+            self._tensors[name] = tensors[name]._replace(data=_WRITTEN)
+            self._rows += rows
 
     def add_file(self, path: str, data: bytes | bytearray | memoryview | str | os.PathLike[str]) -> None:
         """Attach a file under a relative path. `data` is bytes, text, or a `pathlib.Path` to read."""
-        check_paths([*self._paths, path], ValueError)
-        self._append({}, {path: attachment(path, data)})
+        if "files" not in self._final.holds:
+            raise ValueError(f"{self._final.name} cannot hold files; a streamed .apr file can")
+        with self._lock:
+            self._attach(path, attachment(path, data))
 
-    def close(self) -> None:
-        """Finish the file and put it in place."""
-        if self._file is None and not self._failed:
-            return
-        with self._failing_whole() as file:
-            metadata = replace(self._source.metadata, custom=self._custom)
-            file.commit(describe(replace(self._source, metadata=metadata, tensors=self._tensors)))
-            if self._staging:
-                self._convert_gathered(file.path)
-        self._abort()
+    def close(self) -> Report:
+        """Finish the file, put it in place and return the report. Called again, it returns the same one."""
+        with self._lock:
+            if self._report is None:
+                with self._failing_whole() as file:
+                    self._report = self._finish(file)
+                self._abort()
+                warn_of(self._report)
+            return self._report
 
-    def _convert_gathered(self, path: str) -> None:
-        access = Access(Keyring(identities=(self._identity,) if self._identity else ()))
-        with closing(open_streamed(LocalFile(path, mmap=True), access)) as gathered:
-            options: SaveOptions = {**self._options, "metadata": None, "files": None}
-            convert_source(replace(gathered, name=self._path), self._path, self._kind, options)
-
-    def _append(self, tensors: Mapping[str, Tensor], files: Mapping[str, Data]) -> None:
-        check_limit(
-            "the number of tensors and attached files", len(self._tensors) + len(self._paths) + 1, MAX_ENTRIES
+    def _finish(self, file: GrowingFile) -> Report:
+        metadata = replace(self._source.metadata, custom=self._custom)
+        with replacing(file.path):
+            size = file.commit(describe(replace(self._source, metadata=metadata, tensors=self._tensors)))
+        if self._staging:
+            access = Access(Keyring(identities=(self._identity,) if self._identity else ()))
+            with closing(open_streamed(LocalFile(file.path, mmap=True), access)) as gathered:
+                options: SaveOptions = {**self._options, "metadata": None, "files": None}
+                named = replace(gathered, name=self._source.name)
+                return convert_source(named, self._path, self._kind, options, planner=self._planner)
+        return Report(
+            source="<arrays>",
+            destination=self._source.name,
+            source_size=self._input_size,
+            size=size,
+            seconds=time.perf_counter() - self._started,
+            tensors=tuple(self._rows),
+            warnings=tuple(self._planner.warnings(self._rows)),
         )
+
+    def _attach(self, path: str, data: Data) -> None:
+        self._open_file()
+        self._paths.add(path, ValueError)
+        self._append({}, {path: data}, data.size)
+
+    def _append(self, tensors: Mapping[str, Tensor], files: Mapping[str, Data], input_size: int) -> None:
         with self._failing_whole() as file:
+            check_limit("the number of tensors and attached files", len(file.entries) + 1, MAX_ENTRIES)
             file.append(items_of(tensors, files, file.sealing.compression), self._job)
-        self._tensors |= {name: tensor._replace(data=_WRITTEN) for name, tensor in tensors.items()}
-        self._paths += files
+        self._input_size += input_size
 
     def _open_file(self) -> GrowingFile:
         if self._file is None:
-            raise ValueError(
-                f"the Writer of {self._path} {'failed, and wrote nothing' if self._failed else 'is closed'}"
-            )
+            state = "is closed" if self._report else "failed, and wrote nothing"
+            raise ValueError(f"the Writer of {self._source.name} {state}")
         return self._file
 
     @contextmanager
@@ -133,16 +168,16 @@ class Writer:
         try:
             yield file
         except BaseException:
-            self._failed = True
             self._abort()
             raise
 
     def _abort(self) -> None:
-        if self._file:
-            self._file.abort()
-        if self._staging:
-            self._staging.discard()
-        self._file = None
+        with self._lock:
+            if self._file:
+                self._file.abort()
+            if self._staging:
+                self._staging.discard()
+            self._file = None
 
     def __enter__(self) -> Self:
         return self

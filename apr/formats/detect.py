@@ -74,7 +74,7 @@ def open_source(origin: Origin, access: Access) -> Source:
 def open_storage(origin: Origin, access: Access) -> Storage:
     if isinstance(origin, Storage):
         return origin
-    if isinstance(origin, str) and not re.match(r"[a-zA-Z][\w+]+(::|://)", origin):
+    if isinstance(origin, str) and not re.match(r"([a-zA-Z][\w+]+::)*[a-zA-Z][\w+]+://", origin):
         return LocalFile(origin, mmap=access.mmap)
     from apr.storage.remote import FileObject, Url
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -38,6 +37,12 @@ ATTACHED = (
     "added_tokens.json",
     "special_tokens_map.json",
     "normalizer.json",
+    "tekken.json",
+    "bpe.codes",
+    "*.tiktoken",
+    "modeling_*.py",
+    "configuration_*.py",
+    "tokenization_*.py",
     "spiece.model",
     "spm.model",
     "sentencepiece*.model",
@@ -54,6 +59,7 @@ ATTACHED = (
 )
 
 _LARGEST_README = 4 * MIB
+_NAMES_SHOWN = 12
 
 
 def open_folder(folder: str, access: Access, model_name: str | None = None) -> Source:
@@ -63,11 +69,15 @@ def open_folder(folder: str, access: Access, model_name: str | None = None) -> S
     parts = [_open_part(folder, name, access, held=len(weights) == 1) for name in weights]
     tensors = _joined(dict(zip(weights, parts, strict=True)), listed)
 
-    attached = {
-        path: LocalFile(os.path.join(folder, path), mmap=False, held=False) for path in _attached(folder)
-    }
+    paths, others = attachable(folder)
+    attached = {path: LocalFile(os.path.join(folder, path), mmap=False, held=False) for path in paths}
     files = {path: whole(storage) for path, storage in attached.items()}
     notes = [note for part in parts for note in part.notes]
+    if unused := sorted({name for name in others if not name.endswith(".index.json")} - {*weights}):
+        notes.append(
+            f"not taken from the folder: {', '.join(unused[:_NAMES_SHOWN])}"
+            + ", ..." * (len(unused) > _NAMES_SHOWN)
+        )
     metadata = parts[0].metadata
     metadata = replace(metadata, model_name=metadata.model_name or model_name or _name_of(folder))
     try:
@@ -91,7 +101,7 @@ def _find_weights(folder: str, names: list[str]) -> tuple[list[str], dict[str, s
         re.sub(r"(-\d+-of-\d+)?\.safetensors$", "", name) for name in names if name.endswith(".safetensors")
     }
     only_other = [(others.pop(), ".safetensors")] if len(others) == 1 else []
-    for stem, suffix in (WEIGHTS[0], *only_other, *WEIGHTS[1:]):
+    for stem, suffix in (*WEIGHTS, *only_other):
         if stem + suffix in names:
             return [stem + suffix], {}
         listed = _read_index(folder, index) if (index := f"{stem}{suffix}.index.json") in names else {}
@@ -157,7 +167,8 @@ def _joined(parts: dict[str, Source], listed: dict[str, str]) -> dict[str, Tenso
     return tensors
 
 
-def _attached(folder: str) -> Iterator[str]:
+def attachable(folder: str) -> tuple[list[str], list[str]]:
+    """The folder's files that go with a model, and the others at its top that are not hidden."""
     paths = []
     for entry in os.scandir(folder):
         if entry.is_dir():
@@ -165,7 +176,8 @@ def _attached(folder: str) -> Iterator[str]:
                 paths += [f"{entry.name}/{inner.name}" for inner in os.scandir(entry) if inner.is_file()]
         else:
             paths.append(entry.name)
-    return (path for path in sorted(paths) if any(fnmatchcase(path, pattern) for pattern in ATTACHED))
+    taken = [path for path in sorted(paths) if any(fnmatchcase(path, pattern) for pattern in ATTACHED)]
+    return taken, [path for path in {*paths} - {*taken} if "/" not in path and not path.startswith(".")]
 
 
 def _name_of(folder: str) -> str:

@@ -1,6 +1,7 @@
 """Fetching `hf://owner/name[@revision][/file]` into Hugging Face's cache, and no more than is needed."""
 
 import errno
+import glob
 import os
 import re
 
@@ -23,7 +24,11 @@ def fetch(address: str) -> tuple[str, str]:
     repo, revision, file = match.group("repo", "revision", "file")
     try:
         if file:
-            return huggingface_hub.hf_hub_download(repo, file, revision=revision), repo
+            # With its shards, or the other parts of a split GGUF file.
+            stem, suffix = map(glob.escape, os.path.splitext(re.sub(r"-\d{5}-of-\d{5}(?=\.gguf$)", "", file)))
+            patterns = [glob.escape(file), f"{stem}-?????-of-?????{suffix}"]
+            folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
+            return os.path.join(folder, file), repo
         for stem, suffix in WEIGHTS:
             weights = [f"{stem}{suffix}", f"{stem}{suffix}.index.json", f"{stem}-*-of-*{suffix}"]
             folder = huggingface_hub.snapshot_download(

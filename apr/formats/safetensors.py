@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from apr.constants import MAX_ENTRIES
+from apr.constants import MAX_ENTRIES, ModelType
 from apr.dtypes import DTYPES, float_dtype
 from apr.errors import AprError, FormatError, LimitError, UnsupportedError, check_limit, located, wrong_length
 from apr.metadata.core import Metadata
@@ -137,14 +137,22 @@ def safetensors_type(name: str, chosen: str, dtype: object) -> str:
     return chosen
 
 
+def header_notes(source: Source) -> list[str]:
+    """The source's notes, and one on what of an .apr header cannot come along."""
+    lost = source.model_type != ModelType.CUSTOM or source.quality_score
+    return [*source.notes, *["safetensors has no place for the model type or the quality score"] * bool(lost)]
+
+
 class SafetensorsTarget(FlatTarget):
     name = "safetensors"
 
     def prepare(self, source: Source) -> Source:
-        if not source.files:
-            return source
-        note = f"only a folder keeps attached files, so these stayed behind: {', '.join(source.files)}"
-        return replace(source, files={}, notes=[*source.notes, note])
+        notes = header_notes(source)
+        if source.files:
+            notes.append(
+                f"only a folder keeps attached files, so these stayed behind: {', '.join(source.files)}"
+            )
+        return replace(source, files={}, notes=notes)
 
     def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
         return safetensors_type(name, chosen, self.options.get("dtype"))

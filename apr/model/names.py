@@ -1,6 +1,7 @@
 """The rules for tensors' names and attached files' paths."""
 
 import re
+from bisect import bisect
 from collections.abc import Iterable
 from itertools import pairwise
 
@@ -34,14 +35,37 @@ def check_path(path: str, error: type[Exception] = FormatError) -> None:
         )
 
 
+class PathSet:
+    """Valid paths that would not collide in a folder, even one where letter case is ignored."""
+
+    def __init__(self) -> None:
+        self._keys: list[tuple[str, str]] = []
+
+    def add(self, path: str, error: type[Exception] = FormatError) -> None:
+        check_path(path, error)
+        keyed = _keyed(path)
+        place = bisect(self._keys, keyed)
+        _check_neighbours(
+            [*self._keys[max(0, place - 1) : place], keyed, *self._keys[place : place + 1]], error
+        )
+        self._keys.insert(place, keyed)
+
+
 def check_paths(paths: Iterable[str], error: type[Exception] = FormatError) -> None:
-    """Also refuse paths that would collide in a folder where letter case is ignored."""
-    keyed = []
+    """The same rules, for all paths at once."""
+    keys = []
     for path in paths:
         check_path(path, error)
-        # With the lowest character as the separator, what is in a folder sorts right after it.
-        keyed.append((path.casefold().replace("/", "\0") + "\0", path))
-    keyed.sort()
-    for (key, path), (next_key, next_path) in pairwise(keyed):
+        keys.append(_keyed(path))
+    _check_neighbours(sorted(keys), error)
+
+
+def _keyed(path: str) -> tuple[str, str]:
+    # With the lowest character as the separator, what is in a folder sorts right after it.
+    return path.casefold().replace("/", "\0") + "\0", path
+
+
+def _check_neighbours(keys: list[tuple[str, str]], error: type[Exception]) -> None:
+    for (key, path), (next_key, next_path) in pairwise(keys):
         if next_key.startswith(key):
             raise error(f"the paths {path!r} and {next_path!r} collide when letter case is ignored")

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 
+_OFF_WHEN_EMPTY = ("decrypt", "exact", "files", "pure", "strict", "tensor_types")
+
 
 class SaveOptions(TypedDict, total=False):
     """The keywords of `save`, `convert` and `Writer`. None means the default."""
@@ -74,7 +76,19 @@ def check_keywords(options: Mapping[str, object], declared: type) -> None:
 
 def given(options: Mapping[str, object]) -> set[str]:
     """The keywords that ask for something."""
-    return {keyword for keyword, value in options.items() if value is not None and value is not False}
+    return {
+        keyword
+        for keyword, value in options.items()
+        # An empty key or list of keys counts, so that it is refused and not ignored.
+        if (bool(value) if keyword in _OFF_WHEN_EMPTY else value is not None)
+    }
+
+
+def mapping_option(options: Mapping[str, object], keyword: str) -> Mapping[str, Any]:
+    value = options.get(keyword)
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"{keyword} must be a dict, not {type(value).__name__}")
+    return value or {}
 
 
 def parse_compression(choice: str | Compression | None, default: Compression) -> Compression:
@@ -109,7 +123,7 @@ class Access:
             check=is_on(options, "check", default=True),
             max_size=max_size,
             job=Job(options.get("threads"), options.get("progress")),
-            storage_options=options.get("storage_options") or {},
+            storage_options=mapping_option(options, "storage_options"),
         )
 
 

@@ -80,7 +80,7 @@ class Source:
         if size > limit:
             raise LimitError(
                 f"{self.name}: its {self.size:,} bytes would decode to {size:,}, above the limit of "
-                f"{limit:,}. If you trust it, raise max_size"
+                f"{limit:,}. If you trust it, allow more with --max-size, or max_size= on opening"
             )
 
     def verify(self, job: Job) -> None:

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from apr.constants import GIB, KIB
+from apr.constants import GIB, KIB, MAC_SIZE, TAG_SIZE
 from apr.errors import DecryptionError, FormatError, check_limit
 from apr.security.keys import KEY_SIZE, MAX_RECIPIENTS, Identity, Keyring, Protection, Recipient
 from apr.security.primitives import (
     NONCE_SIZE,
     SALT_SIZE,
-    TAG_SIZE,
     argon2id,
     hkdf,
     seal,
@@ -27,7 +26,6 @@ from apr.security.primitives import (
 )
 from apr.storage.base import Bytes
 
-MAC_SIZE = 32
 _SEALED_KEY_SIZE = KEY_SIZE + TAG_SIZE
 _ZERO_NONCE = bytes(NONCE_SIZE)  # Safe: each wrapping key seals one file key, once.
 

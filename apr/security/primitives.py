@@ -12,7 +12,6 @@ from apr.storage.base import Bytes
 
 SALT_SIZE = 16
 NONCE_SIZE = 12
-TAG_SIZE = 16
 
 
 def hkdf(secret: bytes, salt: bytes | None, info: bytes) -> bytes:

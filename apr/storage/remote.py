@@ -4,6 +4,7 @@ import bisect
 import errno
 import os
 import posixpath
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -94,7 +95,7 @@ class Url(Storage):
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, "not found, or out of reach", self.name) from None
         except Exception as error:  # Each protocol's client has errors of its own.
-            cause = str(error).replace(self._url, self.name) or type(error).__name__
+            cause = re.sub(r"\w+://[^\s'\"]+", lambda _: self.name, str(error)) or type(error).__name__
             raise OSError(errno.EIO, f"cannot be fetched: {cause}", self.name) from None
 
     def expect(self, offset: int, size: int) -> None:

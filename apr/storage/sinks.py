@@ -11,7 +11,7 @@ from typing import Self
 
 from apr.constants import GIB, MIB
 from apr.storage.base import Bytes
-from apr.storage.staging import claim, naming, sync_folder
+from apr.storage.staging import claim, inherit_access, naming, sync_folder
 
 _WRITEBACK_STEP = 16 * MIB
 _SYNC_FILE_RANGE_WRITE = 2
@@ -58,7 +58,7 @@ class MemorySink(Sink):
             self._pieces[offset] = bytes(data)
 
     def content(self) -> bytes:
-        parts, end = [], 0
+        parts, end = list[bytes](), 0
         for offset, piece in sorted(self._pieces.items()):
             parts += (bytes(offset - end), piece)
             end = offset + len(piece)
@@ -128,9 +128,8 @@ class AtomicFile(FileSink):
     def __init__(self, path: str, *, sync: bool) -> None:
         self._target = os.path.realpath(path)  # Write through a link, as open() does.
         with naming(path):
-            mode = _mode_to_keep(self._target)
-            self._claim = claim(self._target, mode=0o666 if mode is None else mode | 0o600)
-        self._mode = mode
+            self._old = _replaced_file(self._target)
+            self._claim = claim(self._target, mode=0o600 if self._old else 0o666)
         # A descriptor of its own, so that an error on closing shows while the claim still holds.
         super().__init__(os.dup(self._claim.descriptor), path, sync=sync)
 
@@ -140,9 +139,8 @@ class AtomicFile(FileSink):
 
     def commit(self) -> None:
         with naming(self._name), self._aborting_on_error():
-            if self._mode is not None:
-                with suppress(PermissionError):  # Some file systems have no modes to set.
-                    os.fchmod(self._descriptor, self._mode)
+            if self._old:
+                inherit_access(self._descriptor, self._old)
             super().commit()
             self._claim.move_to(self._target)
             if self._sync:
@@ -153,16 +151,16 @@ class AtomicFile(FileSink):
         self._claim.discard()
 
 
-def _mode_to_keep(path: str) -> int | None:
+def _replaced_file(path: str) -> os.stat_result | None:
     try:
-        mode = os.stat(path).st_mode
+        status = os.stat(path)
     except FileNotFoundError:
         return None
-    if stat.S_ISDIR(mode):
+    if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-    if not stat.S_ISREG(mode):
+    if not stat.S_ISREG(status.st_mode):
         raise OSError(errno.ESPIPE, "not a regular file, so it cannot be replaced")
-    return stat.S_IMODE(mode)
+    return status
 
 
 Destination = str | Sink

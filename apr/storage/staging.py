@@ -57,6 +57,15 @@ def claim(destination: str, *, folder: bool = False, mode: int = 0o777) -> Claim
     return claimed
 
 
+def inherit_access(file: str | int, old: os.stat_result) -> None:
+    """Give a file the owner, group and mode of the one it replaces, as far as that is allowed."""
+    for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(file, *owner)
+    with suppress(PermissionError):
+        os.chmod(file, stat.S_IMODE(old.st_mode) & 0o777)
+
+
 def sync_folder(path: str) -> None:
     """Make renames in a folder durable, where the file system can."""
     try:
@@ -73,14 +82,22 @@ def sync_folder(path: str) -> None:
 
 
 def _create(path: str, folder: bool, mode: int) -> Claim | None:
+    made = False
     try:
         if folder:
             os.mkdir(path, mode)
+            made = True
         descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
-    except FileExistsError:
-        return None
+    except OSError as error:
+        # The slot is taken, or another writer swept the new folder before it could be locked.
+        if isinstance(error, FileExistsError) or (made and isinstance(error, FileNotFoundError)):
+            return None
+        raise
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
     except OSError:
         pass  # Without locks nobody sweeps, which is safe.
     except BaseException:

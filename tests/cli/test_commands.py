@@ -113,6 +113,7 @@ def test_passwords_come_from_a_file_or_the_environment(run, model, quick_passwor
     assert "not decrypted" in run("verify", "m.apr").stdout
     assert "everything decrypts" in run("verify", "m.apr", "--password-file", "pw").stdout
     assert "password is wrong" in run("verify", "m.apr", env={"APR_PASSWORD": "no"}, code=1).stderr
+    run("inspect", "m.apr", env={"APR_PASSWORD": "another file's"})
     run("convert", "in.apr", "n.apr", "--encrypt", env={"APR_PASSWORD": "héllo "})
     run("diff", "m.apr", "n.apr", env={"APR_PASSWORD": "héllo "})
     assert "not encrypted" in run("verify", "in.apr", "--password-file", "pw", code=1).stderr

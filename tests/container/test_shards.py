@@ -148,3 +148,43 @@ def test_the_limit_on_shards(path):
     with pytest.raises(apr.LimitError, match="4,097 shards"):
         apr.save({str(index): np.zeros(1) + index for index in range(4097)}, path, shard_size=1)
     assert not os.listdir(path.parent)
+
+
+def test_a_name_that_shards_cannot_take_is_refused_first(tmp_path):
+    path = tmp_path / "12:30.apr"
+    apr.save(model_of(2), path)
+    with pytest.raises(ValueError, match="cannot name shards"):
+        apr.convert(path, path, shard_size=1)
+    assert_same(apr.load(path), model_of(2))
+
+
+def test_writers_of_one_name_take_turns(path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda seed: apr.save(model_of(3, seed), path, shard_size=1, sync=False), range(24)))
+    assert sorted(os.listdir(path.parent)) == [*apr.verify(path).shards, "model.apr"]
+
+
+def test_a_shard_is_no_model_under_any_name(tmp_path):
+    apr.save(model_of(2), tmp_path / "w.bin", shard_size=1)
+    with pytest.raises(apr.FormatError, match=r"open .*w\.bin"):
+        apr.load(tmp_path / "w-00001-of-00002.bin")
+    with pytest.raises(apr.FormatError, match="one shard of a model"):
+        apr.load_from_bytes((tmp_path / "w-00001-of-00002.bin").read_bytes())
+
+
+def test_a_single_file_clears_the_shards_that_it_replaces(path):
+    apr.save(model_of(2), path, shard_size=1)
+    apr.convert(path, path)
+    assert os.listdir(path.parent) == ["model.apr"]
+
+
+def test_the_command_guards_shards(run, keys):
+    apr.save(model_of(2), "m.apr", shard_size=1)
+    os.rename("m.apr", "v1.apr")
+    assert (
+        "m-00001-of-00002.apr exists" in run("convert", "v1.apr", "m.apr", "--shard-size", 1, code=2).stderr
+    )
+    with open("m-00002-of-00002.apr", "r+b") as shard:
+        shard.seek(-99, os.SEEK_END)
+        shard.write(b"damage")
+    assert "damaged" in run("sign", "v1.apr", "--key", keys / "signer.key", code=1).stderr

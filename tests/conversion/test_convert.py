@@ -7,7 +7,7 @@ import pytest
 
 import apr
 from apr.metadata import Metadata, ModelCard
-from tests.support import Anatomy, assert_same, raw, small_model, weights
+from tests.support import Anatomy, assert_same, flipped, raw, small_model, weights
 
 
 def types_of(report):
@@ -88,8 +88,9 @@ def test_a_value_that_does_not_fit_is_located(path, small_chunks, value, options
 
 def test_another_tools_scheme_is_refused_by_name(path):
     fp8 = {"w.weight": weights(2, 32, dtype=ml_dtypes.float8_e4m3fn), "w.weight_scale_inv": weights(1, 1)}
-    with pytest.raises(apr.QuantizationError, match="FP8 with scale tensors"):
-        apr.save(fp8, path, quantize="q8_0")
+    for options in ({"quantize": "q8_0"}, {"dtype": "bfloat16"}, {"tensor_types": {"*": "f16"}}):
+        with pytest.raises(apr.QuantizationError, match="FP8 with scale tensors"):
+            apr.save(fp8, path, **options)
     config = json.dumps({"quantization_config": {"quant_method": "gptq"}})
     with pytest.raises(apr.QuantizationError, match="gptq"):
         apr.save({"w": weights(2, 32)}, path, quantize="q8_0", files={"config.json": config})
@@ -135,6 +136,13 @@ def test_signing_copies_chunks_as_stored(path, keys, small_chunks, monkeypatch):
     assert apr.verify(path, trust=keys.signer.public_key).compression == apr.Compression.ZSTD_MAX
 
 
+def test_a_new_signature_never_vouches_for_an_alteration(path, keys):
+    data = apr.save_to_bytes(small_model(), sign=keys.other_signer)
+    path.write_bytes(Anatomy(data).mended(flipped(data, Anatomy(data).chunks[0].start)))
+    with pytest.raises(apr.SignatureError, match="altered"):
+        apr.convert(path, path, sign=keys.signer)
+
+
 def test_encryption_is_never_dropped_unasked(path, keys, tmp_path):
     out = tmp_path / "out.apr"
     apr.save(small_model(), path, recipients=keys.alice.public_key, compression="zstd")
@@ -143,7 +151,7 @@ def test_encryption_is_never_dropped_unasked(path, keys, tmp_path):
     with apr.open(path, identity=keys.alice) as reader:
         for write in (apr.convert, apr.save):
             with pytest.raises(apr.DecryptionError, match="--decrypt"):
-                write(reader, out)
+                write(reader, out, decrypt=0)
         assert not out.exists()
         apr.convert(reader, out, recipients=keys.bob.public_key)
         assert_same(apr.load(out, identity=keys.bob), small_model())

@@ -1,5 +1,6 @@
 import gc
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -74,3 +75,33 @@ def test_a_failure_is_never_a_file(path):
     apr.Writer(path).add_tensor("forgotten", weights(3))
     gc.collect()
     assert not os.listdir(path.parent)
+
+
+def test_threads_may_add_at_once_and_the_folder_may_change(tmp_path, monkeypatch):
+    model = {str(index): weights(64, 512, seed=index) for index in range(40)}
+    monkeypatch.chdir(tmp_path)
+    with apr.Writer("m.apr") as writer, ThreadPoolExecutor(4) as pool:
+        list(pool.map(writer.add_tensor, model, model.values()))
+        monkeypatch.chdir("/")
+    loaded = apr.load(tmp_path / "m.apr")
+    assert_same({name: loaded[name] for name in model}, model)
+
+
+@pytest.mark.parametrize("shard_size", [None, "1GB"])
+def test_it_reports_and_warns_alike_with_and_without_shards(path, shard_size):
+    writer = apr.Writer(path, quantize="q4_k", exact="typo*", shard_size=shard_size)
+    for name in ("wte.weight", "wpe.weight", "h.0.mlp.c_fc.weight"):
+        writer.add_tensor(name, weights(8, 576))
+    with pytest.warns(UserWarning, match="matches no tensor") as caught:
+        report = writer.close()
+    assert caught[0].filename == __file__
+    assert [(row.dtype, row.wanted) for row in report.tensors] == [("Q5_0", "Q4_K")] * 3
+    assert (writer.close(), report.size) == (report, apr.verify(path).size)
+
+
+def test_a_file_is_refused_where_it_would_be_lost(tmp_path):
+    with (
+        apr.Writer(tmp_path / "m.safetensors") as writer,
+        pytest.raises(ValueError, match="cannot hold files"),
+    ):
+        writer.add_file("config.json", "{}")

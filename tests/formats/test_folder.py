@@ -73,9 +73,32 @@ def test_shards_must_agree_with_each_other_and_the_index(folder):
         apr.open(folder)
 
 
+def test_what_is_not_taken_or_not_replaced_is_noted(folder, path):
+    safetensors.numpy.save_file({"lora": weights(2)}, folder / "adapter_model.safetensors")
+    assert apr.convert(folder, path).notes == (
+        "not taken from the folder: adapter_model.safetensors, training_args.bin",
+    )
+    assert "tokenizer.model" in apr.save(MODEL, folder, files={"config.json": "{}"}).notes[0]
+
+
+def test_a_sharded_file_on_the_hub_comes_with_its_shards(tmp_path, monkeypatch):
+    from huggingface_hub.utils import filter_repo_objects
+
+    def download(repo, *, revision, allow_patterns):
+        for name in filter_repo_objects(os.listdir(tmp_path), allow_patterns=allow_patterns):
+            os.renames(tmp_path / name, tmp_path / "cache" / name)
+        return str(tmp_path / "cache")
+
+    apr.save(MODEL, tmp_path / "m.apr", shard_size=1)
+    apr.save(MODEL, tmp_path / "m-other.apr")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_same(apr.load("hf://owner/name/m.apr"), MODEL)
+    assert (tmp_path / "m-other.apr").exists()
+
+
 def test_a_bad_readme_costs_only_the_card(folder, path):
     (folder / "README.md").write_text("---\n: [\n---\n")
-    assert "no model card" in apr.convert(folder, path).notes[0]
+    assert "no model card" in apr.convert(folder, path).notes[-1]
     assert "README.md" in apr.inspect(path).files
 
 

@@ -59,7 +59,7 @@ def sabotage(patch, names, count, fault):
 
     def wrap(name, real):
         def call(*arguments, **options):
-            if next(calls) == count and not is_cleaning_up():
+            if not is_cleaning_up() and next(calls) == count:
                 happened.append(name)
                 if name == "close":
                     real(*arguments)  # The descriptor is gone even when closing fails.

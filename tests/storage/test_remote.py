@@ -19,6 +19,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, file = self.server, self.server.folder / self.path.partition("?")[0].lstrip("/")
+        if "refuse" in self.path and self.headers["Range"]:
+            return self.send_error(403)
         if not file.is_file():
             return self.send_error(404)
         data = file.read_bytes()
@@ -69,6 +71,8 @@ def test_shards_and_the_command(server, path, run):
     assert_same(apr.load("copy.apr"), MODEL)
     message = run("inspect", f"{server.url}/absent.apr?token=secret", code=1).stderr
     assert "absent.apr: not found" in message
+    message += run("inspect", f"{server.url}/model.apr?refuse=a%2Fb&token=secret", code=1).stderr
+    assert "403" in message
     assert "secret" not in message
 
 

@@ -1,0 +1,32 @@
+"""Matching tensors' names against the caller's globs."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import translate
+
+
+class Globs:
+    """Globs in order of precedence. Each also matches its own text, and remembers whether it has matched."""
+
+    def __init__(self, globs: Iterable[str]) -> None:
+        self._globs = list(dict.fromkeys(globs))
+        if not all(isinstance(glob, str) for glob in self._globs):
+            raise TypeError(f"tensors are named by strings, not as in {self._globs!r:.80}")
+        # A caller may list thousands of plain names, so those are looked up, not tried in turn.
+        self._ranks = {glob: rank for rank, glob in enumerate(self._globs)}
+        self._patterns = [
+            (rank, re.compile(translate(glob))) for glob, rank in self._ranks.items() if {*"*?["} & {*glob}
+        ]
+        self._matched: set[int] = set()
+
+    def first_match(self, names: Iterable[str]) -> str | None:
+        ranks: set[int] = set()
+        for name in names if self._globs else ():
+            ranks.update(rank for rank, pattern in self._patterns if pattern.match(name))
+            if name in self._ranks:
+                ranks.add(self._ranks[name])
+        self._matched |= ranks
+        return self._globs[min(ranks)] if ranks else None
+
+    def unmatched(self) -> list[str]:
+        return [glob for glob, rank in self._ranks.items() if rank not in self._matched]

@@ -1,0 +1,62 @@
+"""Removing the shards of a model that has been replaced."""
+
+import fcntl
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+from apr.constants import HEADER_SIZE
+from apr.container.front import read_raw_front
+from apr.container.shards import parse_links
+from apr.errors import AprError
+from apr.metadata.values import unpack_map
+from apr.storage.local import LocalFile
+
+
+def listed_shards(path: str) -> set[str] | None:
+    """The shards that the file at `path` names, or None if that cannot be told."""
+    try:
+        with closing(LocalFile(path, mmap=False)) as storage:
+            header, front = read_raw_front(storage)
+        metadata = front[HEADER_SIZE : HEADER_SIZE + header.metadata_size]
+        return {link.name for link in parse_links(unpack_map(metadata).get("shards", []))}
+    except FileNotFoundError:
+        return set()
+    except (AprError, OSError):
+        return None
+
+
+@contextmanager
+def turn_at(path: str) -> Iterator[None]:
+    """Keep other writers from moving or removing shards in the folder of `path`, where it can be locked."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            descriptor = os.open(os.path.dirname(os.path.realpath(path)), os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def clear(path: str, known: Iterable[str]) -> None:
+    """Remove this model's shards that its head does not list: `known` ones, and any under a passing name."""
+    listed, known = listed_shards(path), set(known)
+    if listed is None:
+        return
+    folder, name = os.path.split(os.path.realpath(path))
+    stem, suffix = map(re.escape, os.path.splitext(name))
+    ours = re.compile(rf"{stem}-\d{{5}}-of-\d{{5}}(?P<mark>\.[0-9a-f]{{8}})?{suffix}")
+    with suppress(OSError):
+        for found in set(os.listdir(folder)) - listed:
+            if (match := ours.fullmatch(found)) and (match["mark"] or found in known):
+                os.unlink(os.path.join(folder, found))
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[None]:
+    """Around the write of a single file, which may take the place of a sharded model."""
+    old = listed_shards(path)
+    yield
+    if old:
+        with turn_at(path):
+            clear(path, old)
