@@ -14,12 +14,13 @@ from apr.container.header import metadata_flags
 from apr.container.payload import Item
 from apr.container.streamed import open_head
 from apr.container.writing import StreamedFile
-from apr.errors import DecryptionError, SignatureError, located
+from apr.errors import DecryptionError, located
 from apr.metadata.core import Metadata
 from apr.metadata.values import pack_map
 from apr.model.job import Job
 from apr.model.options import Access
 from apr.security.keys import SigningKey
+from apr.security.signing import refuse_breaking
 from apr.storage.local import LocalFile
 from apr.storage.sinks import AtomicFile, Sink
 
@@ -38,11 +39,7 @@ def edit_streamed(
         if file.encrypted and file.key is None:
             raise DecryptionError("it is encrypted, and changing it needs its password or identity")
         if front.signature:
-            if signer is None and not drop_signature:
-                raise SignatureError(
-                    "it is signed, and a change breaks the signature: "
-                    "sign it again with --sign KEY, or pass --drop-signature"
-                )
+            refuse_breaking(signer, drop_signature)
             front.signature.check(front.raw)  # Or a new signature would vouch for an alteration.
         mapping = front.metadata
         if metadata is not None:

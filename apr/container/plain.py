@@ -9,17 +9,17 @@ from apr.constants import HEADER_SIZE, MAX_UNCOMPRESSED_SIZE, PLAIN_VERSION, Com
 from apr.container.front import trailer_size
 from apr.container.header import metadata_flags, pack_header, parse_header
 from apr.container.whole import FileChecksum, check_length, compress, decompress, whole_of
-from apr.errors import SignatureError, check_limit, located
+from apr.errors import check_limit, located
 from apr.metadata.core import Metadata
 from apr.metadata.values import pack_map, unpack_map
 from apr.model.data import Data, in_memory
 from apr.model.info import Envelope, Header
 from apr.model.job import Job
-from apr.model.options import Access, SaveOptions, given, parse_compression
+from apr.model.options import Access, SaveOptions, given
 from apr.model.source import Source
 from apr.model.target import FlatTarget, Part, write_parts
 from apr.security.keys import Keyring, Protection, SigningKey
-from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature, sign
+from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature, refuse_breaking, sign
 from apr.storage.base import Bytes, MemoryStorage, Storage
 from apr.storage.local import LocalFile
 from apr.storage.sinks import AtomicFile
@@ -145,10 +145,10 @@ class PlainTarget(FlatTarget):
     name = "the plain layout"
     holds = frozenset({"model_type", "quality_score", "compression", "sign", "password", "recipients"})
     ends_with_crc = True
+    default_compression = Compression.ZSTD
 
     def __init__(self, options: SaveOptions) -> None:
         super().__init__(options)
-        self._compression = parse_compression(options.get("compression"), Compression.ZSTD)
         self._protection = Protection.of(
             options.get("sign"), options.get("password"), options.get("recipients")
         )
@@ -158,11 +158,11 @@ class PlainTarget(FlatTarget):
             raise ValueError(f"the plain layout has one recipient, not {len(self._protection.recipients)}")
 
     def size(self, source: Source) -> int | None:
-        return super().size(source) if self._compression is Compression.NONE else None
+        return super().size(source) if self.compression(source) is Compression.NONE else None
 
     def parts(self, source: Source) -> Sequence[Part]:
         value = source.value or in_memory(b"")
-        stored = compress(whole_of(value), self._compression)
+        stored = compress(whole_of(value), self.compression(source))
         if self._protection.encrypts:
             from apr.security.payload import encrypt_payload
 
@@ -172,7 +172,7 @@ class PlainTarget(FlatTarget):
             source.model_type,
             metadata_size=0,
             uncompressed_size=value.size,
-            compression=self._compression,
+            compression=self.compression(source),
             flags=Flags.ENCRYPTED if self._protection.encrypts else Flags(0),
             quality_score=source.quality_score or 0,
         )
@@ -192,11 +192,7 @@ def edit_plain(
         file = _File(storage, access)
         file.checksum.check(Job(access.job.threads))
         if file.signed:
-            if signer is None and not drop_signature:
-                raise SignatureError(
-                    "it is signed, and a change breaks the signature: "
-                    "sign it again with --sign KEY, or pass --drop-signature"
-                )
+            refuse_breaking(signer, drop_signature)
             file.check_signature(access.keys)  # Or a new signature would vouch for an alteration.
         parts = _assemble(file.header, metadata or file.metadata(), file.stored(), signer)
         with AtomicFile(path, sync=True) as sink:

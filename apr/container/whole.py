@@ -8,7 +8,7 @@ from apr import _kernels
 from apr.constants import CRC_SIZE, MAX_UNCOMPRESSED_SIZE, MIB, Compression
 from apr.container import codecs
 from apr.container.front import damaged
-from apr.errors import FormatError, located
+from apr.errors import FormatError, located, wrong_length
 from apr.model.data import Data, StoredData
 from apr.model.job import Job, Task
 from apr.storage.base import Bytes, Storage
@@ -87,9 +87,8 @@ class CheckedData(StoredData):
 
 
 def check_length(storage: Storage, expected: int) -> None:
-    storage.check_range(0, expected)
-    if storage.size > expected:
-        raise FormatError(f"the file is too long: expected {expected:,} bytes, found {storage.size:,}")
+    if storage.size != expected:
+        raise wrong_length(expected, storage.size)
 
 
 def _buffer(size: int) -> memoryview:

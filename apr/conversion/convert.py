@@ -45,6 +45,10 @@ def convert_source(
     with located(source.name):
         prepared = target.prepare(planner.mark_exact(described(replace(source, notes=notes), options)))
         planned, rows = planner.plan(prepared, target)
+    if "metadata.gguf" in planned.files and any(row.dtype != row.source_dtype for row in rows):
+        from apr.formats.gguf.metadata import retyped
+
+        planned = replace(planned, metadata=retyped(planned.metadata))
     if source.envelope.signed and "sign" in given(options) and not dry_run:
         source.verify(Job(job.threads))  # Or the new signature would vouch for an alteration.
     with located(target.destination_name, only=LimitError):

@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from apr.constants import HEADER_SIZE
 from apr.container.front import read_raw_front
@@ -30,12 +30,15 @@ def listed_shards(path: str) -> set[str] | None:
 @contextmanager
 def turn_at(path: str) -> Iterator[None]:
     """Keep other writers from moving or removing shards in the folder of `path`, where it can be locked."""
-    with ExitStack() as stack:
+    descriptor = -1
+    try:
         with suppress(OSError):
             descriptor = os.open(os.path.dirname(os.path.realpath(path)), os.O_RDONLY)
-            stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+    finally:
+        with suppress(OSError):
+            os.close(descriptor)
 
 
 def clear(path: str, known: Iterable[str]) -> None:

@@ -66,7 +66,8 @@ def find_recipe(name: str) -> Recipe:
 
 def is_quantizable(name: str) -> bool:
     """Whether llama-quantize would quantize a language model's matrix of this name."""
-    return name.endswith("weight") and not re.search(_NEVER, name)
+    # transformers keeps a layer's experts in one tensor, with no suffix.
+    return bool(re.search(r"(?:weight|\.experts\.\w*proj)$", name)) and not re.search(_NEVER, name)
 
 
 def mix(

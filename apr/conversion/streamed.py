@@ -2,21 +2,18 @@
 
 from contextlib import nullcontext
 
-from apr.constants import Compression
 from apr.container.writing import StreamedFile, describe, items_of, new_sealing
 from apr.conversion.leftovers import replacing
 from apr.conversion.sizes import parse_size
 from apr.conversion.targets import DEPEND_ON_FORMAT
 from apr.model.job import Job
-from apr.model.options import SaveOptions, given, parse_compression
+from apr.model.options import SaveOptions
 from apr.model.source import Source
 from apr.model.target import Target
 from apr.security.keys import Protection
 from apr.storage.sinks import Destination, open_sink
 
 _SHARD_SIZE_ON_A_CLUSTER = "2GB"
-_PROTECTION = {"sign", "password", "recipients", "decrypt"}
-_TYPES = {"quantize", "tensor_types", "dtype"}
 
 
 class StreamedTarget(Target):
@@ -37,13 +34,6 @@ class StreamedTarget(Target):
                 )
             size = _SHARD_SIZE_ON_A_CLUSTER if size is None else size
         self.shard_size = None if size is None else parse_size(size)
-
-    def compression(self, source: Source) -> Compression:
-        """None by default, so the file maps; but a change of protection alone keeps the source's."""
-        asked = given(self.options)
-        kept = asked & _PROTECTION and not asked & _TYPES
-        default = source.envelope.compression if kept else Compression.NONE
-        return parse_compression(self.options.get("compression"), default)
 
     def size(self, source: Source) -> int | None:
         sealing = new_sealing(self.compression(source), self.protection)

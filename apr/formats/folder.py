@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from apr.constants import MAX_SHARDS, MAX_TABLE_SIZE, MIB
 from apr.errors import AprError, FormatError, check_limit, located
 from apr.formats.detect import opener_of
+from apr.metadata.card import ModelCard
 from apr.metadata.core import Metadata
 from apr.metadata.values import parse_json
 from apr.model.data import Data, whole
@@ -187,10 +188,10 @@ def _name_of(folder: str) -> str:
 
 
 def _with_card(metadata: Metadata, readme: Data | None) -> Metadata:
-    if readme is None or metadata.model_card is not None:
+    """The README is what people edit, so it wins over a card in the weights' own metadata."""
+    if readme is None:
         return metadata
-    from apr.metadata.card import card_from_readme
-
     check_limit("its size in bytes", readme.size, _LARGEST_README)
     text = readme.read().decode("utf-8-sig", errors="replace")
-    return replace(metadata, model_card=card_from_readme(text, metadata.model_name or ""))
+    model_id = metadata.model_card.model_id if metadata.model_card else metadata.model_name
+    return replace(metadata, model_card=ModelCard.from_huggingface(text, model_id or ""))

@@ -70,8 +70,3 @@ class ModelCard(Record):
         from apr.metadata.readme import read_readme
 
         return cls.from_dict(read_readme(text, model_id, cls))
-
-
-def card_from_readme(text: str, name: str) -> ModelCard:
-    """The card of the Hugging Face folder called `name`, from its README."""
-    return ModelCard.from_huggingface(text, name)

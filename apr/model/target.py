@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from apr import _kernels
-from apr.constants import CRC_SIZE
+from apr.constants import CRC_SIZE, Compression
 from apr.model.data import Data, in_memory
 from apr.model.job import Job, Task
-from apr.model.options import SaveOptions, is_on
+from apr.model.options import SaveOptions, given, is_on, parse_compression
 from apr.model.source import Source, Tensor
 from apr.storage.sinks import Destination, Sink, open_sink
 
 Part = bytes | Data
+
+_PROTECTION = {"sign", "password", "recipients", "decrypt"}
+_TYPES = {"quantize", "tensor_types", "dtype"}
 
 
 class Target(ABC):
@@ -26,12 +29,20 @@ class Target(ABC):
     holds: ClassVar[frozenset[str]] = frozenset()
     """Which of the options that depend on the format it can hold; see conversion.targets."""
     keeps_aliases: ClassVar[bool] = False  # or else writes each as a copy
+    default_compression: ClassVar[Compression] = Compression.NONE
 
     destination_name = ""  # set by the conversion, for formats whose files name one another
 
     def __init__(self, options: SaveOptions) -> None:
         self.options = options
         self.sync = is_on(options, "sync", default=True)
+
+    def compression(self, source: Source) -> Compression:
+        """As asked, or the format's default; but a change of protection alone keeps a file's own."""
+        asked = given(self.options)
+        kept = source.envelope.header and asked & _PROTECTION and not asked & _TYPES
+        default = source.envelope.compression if kept else self.default_compression
+        return parse_compression(self.options.get("compression"), default)
 
     def prepare(self, source: Source) -> Source:
         """Rename, reorder or drop what the format needs, and say so in the source's `notes`."""

@@ -14,10 +14,11 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from apr.constants import GIB, KIB, MAC_SIZE, TAG_SIZE
 from apr.errors import DecryptionError, FormatError, check_limit
-from apr.security.keys import KEY_SIZE, MAX_RECIPIENTS, Identity, Keyring, Protection, Recipient
+from apr.security.keys import KEY_SIZE, MAX_RECIPIENTS, Keyring, Protection, Recipient
 from apr.security.primitives import (
     NONCE_SIZE,
     SALT_SIZE,
+    agree_with,
     argon2id,
     hkdf,
     seal,
@@ -206,11 +207,7 @@ def _shard_key(head_secret: bytes, salt: bytes) -> bytes:
 
 
 def _recipient_slot(file_key: bytes, recipient: Recipient) -> Slot:
-    ephemeral = Identity.generate()
-    secret = shared_secret(ephemeral, bytes(recipient))
-    if secret is None:
-        raise ValueError(f"the recipient {recipient.fingerprint} is not a usable X25519 key")
-    public = bytes(ephemeral.public_key)
+    public, secret = agree_with(recipient)
     return Slot(
         SlotKind.RECIPIENT, public + seal(_recipient_key(secret, public, recipient), _ZERO_NONCE, file_key)
     )

@@ -4,8 +4,17 @@ import os
 
 from apr.constants import TAG_SIZE
 from apr.errors import DecryptionError, FormatError
-from apr.security.keys import KEY_SIZE, Identity, Keyring, Protection
-from apr.security.primitives import NONCE_SIZE, SALT_SIZE, argon2id, hkdf, seal, shared_secret, unseal
+from apr.security.keys import KEY_SIZE, Keyring, Protection
+from apr.security.primitives import (
+    NONCE_SIZE,
+    SALT_SIZE,
+    agree_with,
+    argon2id,
+    hkdf,
+    seal,
+    shared_secret,
+    unseal,
+)
 from apr.storage.base import Bytes
 
 _HINT_SIZE = 8  # of the recipient's key, to tell whom the file is for
@@ -26,11 +35,8 @@ def encrypt_payload(payload: Bytes, protection: Protection) -> bytes:
         key = _password_key(protection.password, prefix)
     else:
         (recipient,) = protection.recipients
-        ephemeral = Identity.generate()
-        secret = shared_secret(ephemeral, bytes(recipient))
-        if secret is None:
-            raise ValueError(f"the recipient {recipient.fingerprint} is not a usable X25519 key")
-        prefix, key = bytes(ephemeral.public_key) + bytes(recipient)[:_HINT_SIZE], _recipient_key(secret)
+        ephemeral, secret = agree_with(recipient)
+        prefix, key = ephemeral + bytes(recipient)[:_HINT_SIZE], _recipient_key(secret)
     nonce = os.urandom(NONCE_SIZE)
     return prefix + nonce + seal(key, nonce, payload)
 

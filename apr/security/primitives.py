@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from apr.constants import KIB
 from apr.errors import LimitError
-from apr.security.keys import KEY_SIZE, Identity
+from apr.security.keys import KEY_SIZE, Identity, Recipient
 from apr.storage.base import Bytes
 
 SALT_SIZE = 16
@@ -37,6 +37,15 @@ def shared_secret(identity: Identity, public_key: bytes) -> bytes | None:
         return nacl.bindings.crypto_scalarmult(identity._raw, public_key)
     except nacl.exceptions.RuntimeError:
         return None
+
+
+def agree_with(recipient: Recipient) -> tuple[bytes, bytes]:
+    """A new ephemeral public key, and the secret that the recipient can derive from it."""
+    ephemeral = Identity.generate()
+    secret = shared_secret(ephemeral, bytes(recipient))
+    if secret is None:
+        raise ValueError(f"the recipient {recipient.fingerprint} is not a usable X25519 key")
+    return bytes(ephemeral.public_key), secret
 
 
 def seal(key: bytes, nonce: bytes, plaintext: Bytes) -> bytes:

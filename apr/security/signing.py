@@ -17,6 +17,15 @@ def sign(message: bytes, key: SigningKey) -> bytes:
     return signer.sign(message).signature + bytes(signer.verify_key)
 
 
+def refuse_breaking(signer: SigningKey | None, drop_signature: bool) -> None:
+    """Before a signed file is edited: the caller must have said what becomes of the signature."""
+    if signer is None and not drop_signature:
+        raise SignatureError(
+            "it is signed, and a change breaks the signature: "
+            "sign it again with --sign KEY, or pass --drop-signature"
+        )
+
+
 class Signature(NamedTuple):
     """A signature block as it was read."""
 

@@ -134,6 +134,9 @@ def test_signing_copies_chunks_as_stored(path, keys, small_chunks, monkeypatch):
     after = path.read_bytes()
     assert after[Anatomy(after).front_size : -100] == before[Anatomy(before).front_size : -4]
     assert apr.verify(path, trust=keys.signer.public_key).compression == apr.Compression.ZSTD_MAX
+    apr.save(bytes(99), path, compression="lz4")
+    apr.convert(path, path, sign=keys.signer)
+    assert apr.verify(path).compression == apr.Compression.LZ4
 
 
 def test_a_new_signature_never_vouches_for_an_alteration(path, keys):

@@ -112,3 +112,8 @@ def test_other_models_are_not_recognised():
 def test_eight_experts_get_finer_keys(experts, expected):
     downs = {f"model.layers.0.block_sparse_moe.experts.{at}.w2.weight": matrix() for at in range(experts)}
     assert types_of(model("llama", 1) | downs, "q4_k_s")["model.layers.0.self_attn.k_proj.weight"] == expected
+
+
+def test_fused_experts_are_quantized():
+    fused = "model.layers.0.mlp.experts.gate_up_proj"
+    assert types_of(model("llama", 1) | {fused: matrix(), f"{fused}_bias": matrix()}, "q4_0")[fused] == "Q4_0"

@@ -108,6 +108,8 @@ def test_a_card_becomes_the_readme_if_none_is_attached(tmp_path):
     card = apr.metadata.ModelCard(model_id="a/b", name="b", version="1.0.0", license="mit")
     apr.save(MODEL, tmp_path, metadata=apr.Metadata(model_card=card))
     assert ModelCard.load(tmp_path / "README.md").data.license == "mit"
+    (tmp_path / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    assert apr.inspect(tmp_path).metadata.model_card.license == "apache-2.0"
 
 
 def test_writing_into_a_folder_replaces_only_the_model(folder):

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from apr.errors import FormatError, LimitError
 from apr.metadata import ModelCard, TrainingDataInfo
-from apr.metadata.card import card_from_readme
 
 CARD = ModelCard(
     model_id="pets/classifier",
@@ -87,7 +86,7 @@ def test_text_stays_text(text):
 
 @pytest.mark.parametrize("text", [README, "\ufeff" + README.replace("\n", "\r\n")])
 def test_a_readme_from_the_hub(text):
-    card = card_from_readme(text, "folder")
+    card = ModelCard.from_huggingface(text, "folder")
     assert (card.model_id, card.name, card.description, card.created_at) == ("folder", "Tiny", "Text.", "")
     assert card.metrics == {"Libri/clean/wer": 7.5, "cer": 2, "Libri/other/wer": 17.1}
     assert (card.extra["released"], card.extra["names"]) == ("2024-01-01", {"0": "cat", "no": "dog"})
@@ -97,19 +96,19 @@ def test_a_readme_from_the_hub(text):
 
 
 def test_changed_metrics_replace_the_index():
-    card = card_from_readme(README, "folder")
+    card = ModelCard.from_huggingface(README, "folder")
     card.metrics = {"wer": 1.0}
-    assert card_from_readme(card.to_huggingface(), "folder").metrics == {"wer": 1.0}
+    assert ModelCard.from_huggingface(card.to_huggingface(), "folder").metrics == {"wer": 1.0}
 
 
 def test_metrics_as_aprender_writes_them():
     text = "---\nmodel-index:\n- results:\n  - metrics:\n    - {name: f1, type: custom, value: 0.5}\n---\n"
-    assert card_from_readme(text, "m").metrics == {"f1": 0.5}
+    assert ModelCard.from_huggingface(text, "m").metrics == {"f1": 0.5}
 
 
 @pytest.mark.parametrize("text", ["", "Just text.", "---\n---\nJust text."])
 def test_no_front_matter(text):
-    card = card_from_readme(text, "m")
+    card = ModelCard.from_huggingface(text, "m")
     assert (card.name, card.description) == ("m", "Just text." if text else None)
 
 
@@ -120,12 +119,12 @@ def test_no_front_matter(text):
 )
 def test_bad_front_matter(front):
     with pytest.raises(FormatError):
-        card_from_readme(f"---\n{front}\n---\n", "m")
+        ModelCard.from_huggingface(f"---\n{front}\n---\n", "m")
 
 
 def test_aliases_and_depth_are_bounded():
-    assert card_from_readme("---\na: &a [1]\nb: *a\n---\n", "m").extra == {"a": [1], "b": [1]}
+    assert ModelCard.from_huggingface("---\na: &a [1]\nb: *a\n---\n", "m").extra == {"a": [1], "b": [1]}
     doubling = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(50))
     for front in (doubling, f"a: {'[' * 100}{']' * 100}\n"):
         with pytest.raises(LimitError):
-            card_from_readme(f"---\n{front}---\n", "m")
+            ModelCard.from_huggingface(f"---\n{front}---\n", "m")

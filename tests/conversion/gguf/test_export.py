@@ -9,7 +9,6 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import apr
-from apr.formats.gguf.metadata import retyped
 from tests.tiny import ROWS, Gguf, decoder, gpt2, random_weights, write_folder, write_gguf
 
 HEAD_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -371,8 +370,7 @@ def test_the_card_travels_and_equal_models_give_equal_files(export, monkeypatch)
 @pytest.mark.parametrize("options", [{"quantize": "q8_0"}, {"dtype": "float16"}])
 def test_types_changed_on_the_way_through_apr_are_those_of_a_direct_export(export, tmp_path, options):
     original = export(*decoder()).path
-    metadata = retyped(apr.inspect(original).metadata)
-    apr.convert(original, tmp_path / "m.apr", metadata=metadata, **options)
+    apr.convert(original, tmp_path / "m.apr", **options)
     apr.convert(tmp_path / "m.apr", tmp_path / "back.gguf")
     back, direct = Gguf(tmp_path / "back.gguf"), export(*decoder(), **options)
     assert (back.stored, back.types) == (direct.stored, direct.types)
