@@ -4,22 +4,29 @@
 
 #define PRAGMA(text) _Pragma(#text)
 
-/* A kernel takes its types as arguments; inlining it makes one specialised loop for each. */
-#define INLINE static inline __attribute__((always_inline, unused))
-
-/* UNROLL goes before a loop whose count is constant after inlining. The functions between
- * BEGIN_TARGET("avx2") and END_TARGET may use those instructions. */
+/* The functions between BEGIN_TARGET("avx2") and END_TARGET may use those instructions. */
 #if defined(__clang__)
-#define UNROLL PRAGMA(clang loop unroll(full))
 #define BEGIN_TARGET(features) \
     PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
+#define UNROLL_FULLY PRAGMA(clang loop unroll(full))
+#if __has_feature(address_sanitizer) || __has_feature(undefined_behavior_sanitizer)
+#define SANITIZED
+#endif
 #else
-#define UNROLL PRAGMA(GCC unroll 32)
-#define BEGIN_TARGET(features) \
-    PRAGMA(GCC push_options)   \
-    PRAGMA(GCC target(features))
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
+#define UNROLL_FULLY PRAGMA(GCC unroll 32)
+#endif
+
+/* A kernel takes its types as arguments, and inlining it makes one specialised loop for each. UNROLL goes
+ * before a loop whose count is then constant. A sanitizer would take many minutes over all those copies. */
+#if defined(SANITIZED) || defined(__SANITIZE_ADDRESS__)
+#define INLINE static inline __attribute__((unused))
+#define UNROLL
+#else
+#define INLINE static inline __attribute__((always_inline, unused))
+#define UNROLL UNROLL_FULLY
 #endif
 
 #endif

@@ -20,13 +20,13 @@ WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes", "-Wvla", "-We
 SANITIZERS = ["-O1", "-gline-tables-only", "-fno-sanitize-recover=all", "-fsanitize=address,undefined"]
 
 # Of the bytes that the encoders give for check.c's inputs. It changes only with the search itself.
-CHECKSUM = "00000000"
+CHECKSUM = "bd444f16"
 
 
 def run(program, *arguments, cwd=None):
     if not shutil.which(program):
         pytest.fail(f"{program} is not installed; docs/kernels.md lists what these tests need")
-    result = subprocess.run([program, *arguments], capture_output=True, text=True, cwd=cwd, timeout=900)
+    result = subprocess.run([program, *arguments], capture_output=True, text=True, cwd=cwd, timeout=600)
     assert result.returncode == 0, result.stderr[-4000:]
     return result
 
@@ -84,5 +84,5 @@ def test_sanitizers_find_nothing(build):
 
 
 def test_a_short_fuzzing_run_finds_nothing(build, tmp_path):
-    program = build("clang", "-O1", "-fsanitize=fuzzer", main="fuzz.c")
-    assert "Done 20000 runs" in run(program, "-runs=20000", "-seed=1", "-len_control=0", cwd=tmp_path).stderr
+    program = build("clang", *SANITIZERS, "-fsanitize=fuzzer", main="fuzz.c")
+    assert "Done 3000 runs" in run(program, "-runs=3000", "-seed=1", "-len_control=0", cwd=tmp_path).stderr

@@ -133,3 +133,14 @@ def test_an_output_that_overlaps_the_input_is_refused():
     with pytest.raises(ValueError, match="overlaps"):
         apr.dequantize(apr.QuantizedTensor(blocks, "q4_0", x.shape), out=x)
     np.testing.assert_array_equal(x, normal(32))
+
+
+@pytest.mark.slow
+def test_elements_past_two_to_the_31_are_reached():
+    x = np.zeros((2**21 + 1, 1024), np.float16)  # pages that are never written take no memory
+    x[-1] = normal(1024)
+    q = apr.quantize(x, "q4_0")
+    np.testing.assert_array_equal(q.data[-2:], gguf_quantize(x[-2:], "Q4_0"))
+    x[-1, 5] = np.inf
+    with pytest.raises(apr.QuantizationError, match=r"\[2097152, 5\]"):
+        apr.quantize(x, "q4_0", out=q)
