@@ -89,8 +89,7 @@ void apr_linear(const apr_product *product, size_t threads, apr_team *team) {
     void *aligned = (uintptr_t)product->x % LINE ? aligned_alloc(LINE, x_count * sizeof(float)) : NULL;
     if (aligned) job.product.x = memcpy(aligned, product->x, x_count * sizeof(float));
 
-    /* A team is asked for its full size: given fewer, it would end the others' threads and start them again.
-     */
+    /* Asked for fewer than its full size, a team would end its spare threads and start them again. */
     if (team && threads > 1 && job.tasks > 1) team(take_tasks, &job, (unsigned)threads, 0);
     else apr_parallel(product_task, &job, job.tasks, threads);
     free(aligned);

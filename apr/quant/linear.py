@@ -46,7 +46,7 @@ def product_shape(x_shape: tuple[int, ...], q: QuantizedTensor) -> tuple[int, ..
         raise ValueError(f"the weights must be a matrix, but their shape is {shape}")
     if not x_shape or x_shape[-1] != shape[1]:
         raise ValueError(
-            f"weights of shape {shape} need x of shape (..., {shape[1]}), but its shape is {tuple(x_shape)}"
+            f"weights of shape {shape} need x of shape (..., {shape[1]}), but its shape is {x_shape}"
         )
     return (*x_shape[:-1], shape[0])
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -36,14 +37,16 @@ os.register_at_fork(after_in_child=_Team.forget)  # GNU OpenMP hangs in a forked
 
 
 def _product(x: torch.Tensor, blocks: QuantizedTensor) -> torch.Tensor:
-    y = torch.empty(product_shape(x.shape, blocks), dtype=torch.float32, device="cpu")
-    if suits_blas(x.numel(), blocks):  # torch's BLAS, since NumPy's has threads of its own
-        rows, results = x.reshape(-1, x.shape[-1]), y.view(-1, len(blocks))
+    # In NumPy, whose calls take a fraction of the time of torch's.
+    array = x.numpy()
+    y = np.empty(product_shape(array.shape, blocks), np.float32)
+    if suits_blas(array.size, blocks):  # torch's BLAS, since NumPy's has threads of its own
+        rows, results = x.reshape(-1, x.shape[-1]), torch.from_numpy(y).view(-1, len(blocks))
         for outputs, panel in panels(blocks, threads=1):
             torch.mm(rows, torch.from_numpy(panel).T, out=results[:, outputs])
     else:
-        multiply(x.contiguous().numpy(), blocks, y.numpy(), torch.get_num_threads(), _Team.address)
-    return y
+        multiply(np.ascontiguousarray(array), blocks, y, torch.get_num_threads(), _Team.address)
+    return torch.from_numpy(y)
 
 
 class _TrackedProduct(torch.autograd.Function):

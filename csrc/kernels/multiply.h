@@ -7,8 +7,8 @@
 enum {
     TILE_INPUTS = 4,
     TILE_OUTPUTS = 4,
-    PREFETCH_LEAD =
-        4096, /* in bytes past the tile: left alone, the CPU does not follow its short, parallel rows */
+    /* Bytes past the tile. Left alone, the CPU's prefetcher does not follow its short, parallel rows. */
+    PREFETCH_LEAD = 4096,
 };
 
 /* As many as the registers hold sums for. The other large blocks are bound by decoding, which a tile cannot
@@ -103,18 +103,19 @@ INLINE void sum_tile(apr_type type, int inputs, int outputs, const uint8_t *cons
                      vfloat sums[TILE_OUTPUTS][TILE_INPUTS]) {
     const size_t length = length_of(type), size = bytes_of(type, length);
     uintptr_t ahead = (uintptr_t)rows[0] + outputs * bytes_of(type, columns) + PREFETCH_LEAD;
-    /* A large block's scales are unpacked one block early, and kept in memory, where a load broadcasts them.
-     */
+    /* A large block's scales are unpacked one block early, into memory, where a load broadcasts them. */
     _Alignas(CACHE_LINE) block_scales early[2][TILE_OUTPUTS];
-    if (length == SUPER_BLOCK) UNROLL
-        for (int o = 0; o < outputs; o++) read_scales(type, rows[o], &early[0][o]);
+    if (length == SUPER_BLOCK) {
+        UNROLL for (int o = 0; o < outputs; o++) read_scales(type, rows[o], &early[0][o]);
+    }
 
     for (size_t column = 0, at = 0; column < columns; column += length, at += size, ahead += outputs * size) {
         const size_t turn = column / length % 2;
         UNROLL for (size_t line = 0; line < outputs * size; line += CACHE_LINE)
             __builtin_prefetch((const void *)(ahead + line));
-        if (length == SUPER_BLOCK && column + length < columns) UNROLL
-            for (int o = 0; o < outputs; o++) read_scales(type, rows[o] + at + size, &early[!turn][o]);
+        if (length == SUPER_BLOCK && column + length < columns) {
+            UNROLL for (int o = 0; o < outputs; o++) read_scales(type, rows[o] + at + size, &early[!turn][o]);
+        }
         UNROLL for (int o = 0; o < outputs; o++) {
             block_scales now;
             if (length == BLOCK) read_scales(type, rows[o] + at, &now);

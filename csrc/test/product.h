@@ -2,8 +2,7 @@
  * compare.h. */
 #include <float.h>
 
-/* The pointers are to any bytes, and `product.y` is ignored. Elements that could overflow are not compared.
- */
+/* The inputs are any bytes, and `product.y` is ignored. Sums that could overflow are not compared. */
 static void compare_product(apr_product product, size_t skew, size_t threads) {
     const size_t columns = product.columns, count = product.outputs * columns,
                  size = 4 * product.inputs * product.outputs;
