@@ -80,6 +80,7 @@ def job(compare, benchmark, place):
         )
         clear()
         peak = benchmark.extra_info["peak_bytes"] = peak_memory(command)
+        benchmark.extra_info["bytes_per_second"] = ours.stat().st_size / benchmark.extra_info["seconds"]
         assert peak <= memory
         assert quantized_in(ours) == expected
 

@@ -1,6 +1,5 @@
-"""Does a large model take proportional time, and what are the machine's limits?"""
+"""Does a large model take proportional time, and how much does one core convert?"""
 
-import os
 import shutil
 
 import numpy as np
@@ -9,8 +8,6 @@ import pytest
 import apr
 from tests.hub import GPT2, model_folder
 from tests.support import sparse_model
-
-MIB = 1 << 20
 
 
 @pytest.fixture
@@ -71,20 +68,3 @@ def test_one_cores_rate(benchmark, place, quantize):
         weights_per_second=report.weights / benchmark.stats.stats.min,
         bits=report.bits_per_weight,
     )
-
-
-@pytest.mark.parametrize("limit", ["write", "write-and-sync"])
-def test_writing_limit(benchmark, place, limit):
-    piece, count = np.random.default_rng(0).bytes(MIB), 256
-
-    def write():
-        with open(place / "file", "wb", buffering=0) as file:
-            os.posix_fallocate(file.fileno(), 0, count * MIB)
-            for _ in range(count):
-                file.write(piece)
-            if limit == "write-and-sync":
-                os.fsync(file.fileno())
-
-    benchmark.pedantic(write, setup=lambda: (place / "file").unlink(missing_ok=True), rounds=7)
-    assert (place / "file").stat().st_size == count * MIB
-    benchmark.extra_info.update(limit=limit, bytes_per_second=count * MIB / benchmark.stats.stats.min)
