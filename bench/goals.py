@@ -54,8 +54,11 @@ GOALS["crc32-large"] = Goal("CRC32, 256 MiB", "isal", 0.95)
 
 # Inference
 for name, over_numpy in (("Q4_0", 3), ("Q4_K", 3), ("Q8_0", 2.3)):
-    GOALS[f"linear-{name}"] = Goal(f"linear, one row, {name}", "NumPy float32", over_numpy)
-    GOALS[f"linear-ggml-{name}"] = Goal(f"linear, one row, {name}", "ggml vec_dot", 0.8)
+    # AVX2 has no sixteen-way look-up, so it converts and scales each nibble, where ggml multiplies bytes.
+    numpy_floor, ggml_floor = (1.8, 0.32) if name == "Q4_K" else (None, None)
+    title = f"linear, one row, {name}"
+    GOALS[f"linear-{name}"] = Goal(title, "NumPy float32", over_numpy, avx2_floor=numpy_floor)
+    GOALS[f"linear-ggml-{name}"] = Goal(title, "ggml vec_dot", 0.8, avx2_floor=ggml_floor)
     GOALS[f"linear-batch-{name}"] = Goal(f"linear, 256 rows, {name}", "NumPy float32", 0.8)
 GOALS["generate"] = Goal("Tokens a second, SmolLM2-360M Q4_0", "transformers float32", 1.5)
 

@@ -22,9 +22,9 @@ INLINE int tile_outputs(apr_type type, int inputs) {
 /* A lone input spreads its products over several sums. */
 INLINE int lone_sums(apr_type type) { return tile_outputs(type, 1) == 1 ? 4 : 2; }
 
-/* With several vectors to a block, it pays to scale their sum instead of each. A table scales for free. */
+/* With several vectors a block, it pays to scale their sum instead of each, unless scale_nibbles is free. */
 INLINE bool scales_the_sum(apr_type type, int inputs) {
-    return inputs == 1 && length_of(type) == BLOCK && !has_offset(type) && !(type == APR_Q4_0 && LANES == 16);
+    return inputs == 1 && length_of(type) == BLOCK && !has_offset(type) && !(type == APR_Q4_0 && LANES > 4);
 }
 
 /* Q4_K's eight scales and then its eight offsets, all in `scale`, from one vector of bytes. */
@@ -106,7 +106,8 @@ INLINE void sum_tile(apr_type type, int inputs, int outputs, const uint8_t *cons
     /* A large block's scales are unpacked one block early, into memory, where a load broadcasts them. */
     _Alignas(CACHE_LINE) block_scales early[2][TILE_OUTPUTS];
     if (length == SUPER_BLOCK) {
-        UNROLL for (int o = 0; o < outputs; o++) read_scales(type, rows[o], &early[0][o]);
+        UNROLL for (int o = 0; o < outputs; o++)
+            read_scales(type, rows[o], &early[0][o]);
     }
 
     for (size_t column = 0, at = 0; column < columns; column += length, at += size, ahead += outputs * size) {
@@ -114,7 +115,8 @@ INLINE void sum_tile(apr_type type, int inputs, int outputs, const uint8_t *cons
         UNROLL for (size_t line = 0; line < outputs * size; line += CACHE_LINE)
             __builtin_prefetch((const void *)(ahead + line));
         if (length == SUPER_BLOCK && column + length < columns) {
-            UNROLL for (int o = 0; o < outputs; o++) read_scales(type, rows[o] + at + size, &early[!turn][o]);
+            UNROLL for (int o = 0; o < outputs; o++)
+                read_scales(type, rows[o] + at + size, &early[!turn][o]);
         }
         UNROLL for (int o = 0; o < outputs; o++) {
             block_scales now;

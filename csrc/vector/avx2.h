@@ -63,7 +63,8 @@ INLINE vint widen(vbytes v, int part) {
 
 INLINE vfloat scale_nibbles(const uint8_t *bytes, bool high, int part, int zero, float scale, float offset) {
     const vint pairs = (vint)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)read_u64(bytes + 8 * part)));
-    return fused(to_float((high ? pairs >> 4 : pairs & 15) - zero), splat(scale), splat(offset));
+    const vfloat lowest = zero ? fused(splat((float)-zero), splat(scale), splat(offset)) : splat(offset);
+    return fused(to_float(high ? pairs >> 4 : pairs & 15), splat(scale), lowest);
 }
 
 INLINE void narrow(const vint v[PER_BLOCK], vbytes *low, vbytes *high) {
