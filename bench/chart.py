@@ -16,7 +16,7 @@ def bar_chart(rows):
     for index, (title, peer, ratio) in enumerate(rows):
         top, width = _TOP + _ROW * index, ratio * unit
         parts += [
-            f'<text x="{_LABELS - 10}" y="{top + 14}" text-anchor="end" fill="#1f2328">{escape(title)}</text>',
+            f'<text x="{_LABELS - 10}" y="{top + 14}" text-anchor="end">{escape(title)}</text>',
             f'<text x="{_LABELS - 10}" y="{top + 27}" text-anchor="end" fill="#656d76" font-size="11">'
             f"against {escape(peer)}</text>",
             f'<rect x="{_LABELS}" y="{top + 4}" width="{width:.1f}" height="15" fill="#0969da"/>',

@@ -90,7 +90,9 @@ def others(best, *_):
         theirs = f"llama-quantize {result['peer_kl']:.4f} ± {result['peer_kl_error']:.4f}"
         rows.append([f"KL divergence of Q4_K_M: {name}", f"{result['kl']:.4f}", theirs])
     result = best.goals["generate"]
-    theirs = f"float32 {result['peer_tokens_per_second']:.1f}; llama.cpp {result['llama_cpp_tokens_per_second']:.1f}"
+    theirs = "float32 {peer_tokens_per_second:.1f}; llama.cpp {llama_cpp_tokens_per_second:.1f}".format(
+        **result
+    )
     rows.append([GOALS["generate"].title, f"{result['tokens_per_second']:.1f}", theirs])
     sizes = [f"{result[key] / 2**20:.0f} MiB" for key in ("weight_bytes", "peer_weight_bytes")]
     rows.append(["Memory of its weights", sizes[0], f"float32 {sizes[1]}"])

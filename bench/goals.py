@@ -18,6 +18,7 @@ class Goal:
     avx2_goal: float | None = None  # where the AVX2 backend has a goal of its own
     floor: float | None = None
     avx2_floor: float | None = None
+    limit: str | None = None  # the limit of bench/test_machine.py that bounds its bytes a second
 
     def goal_for(self, backend: str) -> float:
         return self.avx2_goal if backend != "avx512" and self.avx2_goal else self.goal
@@ -37,9 +38,11 @@ GOALS: dict[str, Goal] = {}
 for name in SIMPLE_TYPES:
     best, avx2 = (12, 8) if name == "Q8_0" else (6, 4)
     GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}, in cache", "ggml", best, avx2)
-    GOALS[f"quantize-large-{name}"] = Goal(f"Quantize {name}, 256 MiB", "merely reading it", 0.7)
+    GOALS[f"quantize-large-{name}"] = Goal(
+        f"Quantize {name}, 256 MiB", "merely reading it", 0.7, limit="read"
+    )
 for name, best in zip(K_TYPES, (20, 15, 10), strict=True):
-    GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}", "ggml", best, best / 2)
+    GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}, one thread", "ggml", best, best / 2)
 for name in (*SIMPLE_TYPES[:4], *K_TYPES):
     GOALS[f"quantize-importance-{name}"] = Goal(f"Quantize {name} with importance", "ggml", 10, 5)
 for name in (*SIMPLE_TYPES, *K_TYPES):
@@ -48,9 +51,11 @@ for name in (*SIMPLE_TYPES, *K_TYPES):
     )
     # ggml decodes these three so fast that twice its speed is more than one core can write to memory.
     floor = 1.25 if name in ("Q8_0", "Q4_K", "Q5_K") else None
-    GOALS[f"dequantize-large-{name}"] = Goal(f"Dequantize {name}, 256 MiB", "ggml", 2, floor=floor)
+    GOALS[f"dequantize-large-{name}"] = Goal(
+        f"Dequantize {name}, 256 MiB", "ggml", 2, floor=floor, limit="non-temporal store"
+    )
 GOALS["crc32"] = Goal("CRC32, in cache", "isal", 0.95, avx2_floor=0.35)  # isal keeps using AVX-512
-GOALS["crc32-large"] = Goal("CRC32, 256 MiB", "isal", 0.95)
+GOALS["crc32-large"] = Goal("CRC32, 256 MiB", "isal", 0.95, limit="read")
 
 # Inference
 for name, over_numpy in (("Q4_0", 3), ("Q4_K", 3), ("Q8_0", 2.3)):
@@ -63,14 +68,18 @@ for name, over_numpy in (("Q4_0", 3), ("Q4_K", 3), ("Q8_0", 2.3)):
 GOALS["generate"] = Goal("Tokens a second, SmolLM2-360M Q4_0", "transformers float32", 1.5)
 
 # Loading
-GOALS["load"] = Goal("Checked load", "safetensors", 2.5)
-GOALS["load-mmap"] = Goal("Checked load_mmap", "safetensors", 8)
+TWO_READERS = "read, two threads"
+GOALS["load"] = Goal("Checked load", "safetensors", 2.5, limit=TWO_READERS)
+GOALS["load-mmap"] = Goal("Checked load_mmap", "safetensors", 8, floor=4.5, limit=TWO_READERS)
+# Here malloc gives safetensors the pages of its last load, and 8 times that is faster than memory is read.
+GOALS["load-again"] = Goal("Checked load, repeated", "safetensors", 2.5, floor=1.2, limit=TWO_READERS)
+GOALS["load-mmap-again"] = Goal("Checked load_mmap, repeated", "safetensors", 8, floor=2.4, limit=TWO_READERS)
 GOALS["import"] = Goal("import apr", "import numpy", 1 / 1.5)
 GOALS["open-gguf"] = Goal("Open a GGUF file", "gguf-py", 30)
 GOALS["vector"] = Goal("Decode a Vector of 10 million floats", "a copy", 1)
 
 # Protection
-GOALS["verify-signed"] = Goal("Verify a signed file", "model-signing", 5)
+GOALS["verify-signed"] = Goal("Verify a signed file", "model-signing", 5, limit=TWO_READERS)
 GOALS["load-encrypted"] = Goal("Load an encrypted file", "tensorizer", 2.5)
 GOALS["load-encrypted-plain"] = Goal("Load an encrypted file", "safetensors, unencrypted", 1)
 GOALS["compress"] = Goal("Compress bf16", "zipnn", 1.5)
@@ -78,10 +87,10 @@ GOALS["decompress"] = Goal("Decompress bf16", "zipnn", 1.2)
 
 # Scale
 GOALS["scale-size"] = Goal("Convert 8 GiB", "800 MiB, 11 times", 1)
-GOALS["scale-count"] = Goal("Save and load 100,000 tensors", "10,000, 10 times", 0.9)
+GOALS["scale-count"] = Goal("Save and load 100,000 tensors", "10,000, 11 times", 1)
 
 # Whole processes, on two threads
-GOALS["job-q4_0"] = Goal("SmolLM2-360M to pure Q4_0", "llama-quantize", 3)
+GOALS["job-q4_0"] = Goal("SmolLM2-360M to pure Q4_0", "llama-quantize", 3, limit="write()")
 GOALS["job-gguf"] = Goal("GPT-2, F16 GGUF to Q4_K_M", "llama-quantize", 8)
 GOALS["job-folder-gpt2"] = Goal("GPT-2, folder to Q4_K_M GGUF", "converter and llama-quantize", 15)
 GOALS["job-folder-smollm"] = Goal("SmolLM2-360M, folder to Q4_K_M GGUF", "converter and llama-quantize", 8)

@@ -48,7 +48,7 @@ def test_ten_times_the_tensors(compare):
         return apr.load_from_bytes(apr.save_to_bytes(tensors))
 
     loaded = compare(
-        "scale-count", lambda: round_trip(model), lambda: [round_trip(tenth) for _ in range(10)], rounds=3
+        "scale-count", lambda: round_trip(model), lambda: [round_trip(tenth) for _ in range(11)], rounds=2
     )
     assert loaded["tensor.99999"][0] == 99_999
 

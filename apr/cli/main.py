@@ -1,5 +1,6 @@
 """The entry point: finding the command, and turning errors into messages and exit codes."""
 
+import gc
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ from apr.errors import AprError
 COMMANDS = ("convert", "inspect", "verify", "diff", "keygen", "sign", "meta", "card")
 
 _BAD_FILE, _WRONG_USAGE, _SIGNALLED = 1, 2, 128
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 class _Commands(click.Group):
@@ -71,4 +73,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
-    cli(prog_name="apr")
+    # Little here makes cycles, and looking for them is a tenth of a short job, most of it on exit.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        cli(prog_name="apr")
+    finally:
+        gc.freeze()

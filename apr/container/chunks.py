@@ -71,7 +71,7 @@ class ChunkedData(Data):
 
     def record(self, index: int) -> Record:
         record = record_format(self.file.digests)
-        return Record(*record.unpack_from(self.placed.records, index * record.size))
+        return Record._make(record.unpack_from(self.placed.records, index * record.size))
 
     def indexes(self, start: int, stop: int) -> range:
         return range(start // self.chunk, -(-stop // self.chunk)) if start < stop else range(0)
@@ -84,7 +84,8 @@ class ChunkedData(Data):
         return self._offsets[indexes.start], self._offsets[indexes.stop] - self._offsets[indexes.start]
 
     def expect(self, start: int, stop: int) -> None:
-        self.file.storage.expect(*self._stored_span(start, stop))
+        if self.file.storage.remote:
+            self.file.storage.expect(*self._stored_span(start, stop))
 
     def release(self, start: int, stop: int) -> None:
         self.file.storage.release(self.placed.start + start, stop - start)
@@ -135,7 +136,8 @@ class ChunkedData(Data):
                 with self.stored(index) as stored:
                     self._decrypt(index, stored, out)
             else:  # The copy is what is checked, so a change to the file cannot slip in between.
-                self.file.storage.read_into(self._offsets[index], out)
+                offset = self.placed.start + index * self.chunk if self._in_place else self._offsets[index]
+                self.file.storage.read_into(offset, out)
                 self._check(index, out)
         except AprError as error:
             raise self._located(error) from None
@@ -168,9 +170,11 @@ class ChunkedData(Data):
 
     def _check(self, index: int, stored: memoryview) -> None:
         record = self.record(index)
+        # The slower digest goes first: it hides the wait for memory, and leaves the chunk in cache.
+        altered = self.file.check_digest and digest_of(stored) != record.digest
         if self.file.check_crc and (found := _kernels.crc32(stored)) != record.crc:
             raise damaged(f"chunk {self.placed.first_chunk + index}", record.crc, found)
-        if self.file.check_digest and digest_of(stored) != record.digest:
+        if altered:
             fault = f"chunk {self.placed.first_chunk + index} does not match its digest"
             if self.file.signed:
                 raise SignatureError(f"it was altered after it was signed: {fault}")

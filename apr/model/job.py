@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from apr.constants import KIB
+from apr.constants import KIB, MIB
 from apr.quant.threads import thread_count
 
 Progress = Callable[[int, int], object]
@@ -13,7 +13,11 @@ Progress = Callable[[int, int], object]
 Result = TypeVar("Result")
 
 _BYTES_WORTH_A_THREAD = 512 * KIB
+_BYTES_WORTH_A_CALL = 16 * KIB
 _RESULTS_WAITING_PER_THREAD = 8
+# Where order does not matter, a thread takes this much at once. Two that fill the same fresh huge page
+# would both have it cleared.
+_STRETCH = 12 * MIB
 
 
 class Task(NamedTuple):
@@ -51,7 +55,8 @@ class Job:
         thread count does not change it. No thread outlives the call.
         """
         count = max(1, min(self.threads, total // _BYTES_WORTH_A_THREAD))
-        run = _Run(tasks, work, then, count * _RESULTS_WAITING_PER_THREAD)
+        stretch = 0 if then else min(_STRETCH, total // (4 * count))
+        run = _Run(tasks, work, then, count * _RESULTS_WAITING_PER_THREAD, stretch)
         report = self.progress
         helpers = []
         try:
@@ -81,44 +86,56 @@ class _Run(Generic[Result]):
         work: Callable[[Task], Result],
         then: Callable[[Task, Result], None] | None,
         window: int,
+        stretch: int,
     ) -> None:
         self._tasks = iter(tasks)
         self._work = work
         self._then = then
         self._window = window
+        self._stretch = stretch
         self._changed = threading.Condition()
         self._waiting: dict[int, tuple[Task, Result]] = {}
         self._taken = self._delivered = self._bytes_done = 0
-        self._stopped = False
+        self._stopped = self._interrupted = False
         self.errors: dict[int, BaseException] = {}
 
-    def stop(self) -> None:
+    def stop(self, *, at_once: bool = False) -> None:
+        """Tasks that were taken still run, as one may hold an earlier error, unless it must be `at_once`."""
         with self._changed:
             self._stopped = True
+            self._interrupted |= at_once
             self._changed.notify_all()
 
     def loop(self, report: Callable[[int], object] | None = None) -> None:
-        done = 0
-        while True:
-            index = self._taken
-            try:
-                with self._changed:
-                    self._bytes_done += done
-                    while self._then and not self._stopped and self._taken - self._delivered >= self._window:
-                        self._changed.wait()
-                    task = None if self._stopped else next(self._tasks, None)
-                    if task is None:
+        index = done = 0
+        try:
+            while stretch := self._take(done):
+                done = 0
+                for index, task in stretch:
+                    if self._interrupted:
                         return
-                    index = self._taken
-                    self._taken += 1
-                if report:
-                    report(self._bytes_done)
-                self._deliver(index, task, self._work(task))
-                done = task.stop - task.start
-            except BaseException as error:
-                self.errors[index if isinstance(error, Exception) else -1] = error
-                self.stop()
-                return
+                    if report:
+                        report(self._bytes_done + done)
+                    self._deliver(index, task, self._work(task))
+                    done += task.stop - task.start
+        except BaseException as error:
+            self.errors[index if isinstance(error, Exception) else -1] = error
+            self.stop(at_once=not isinstance(error, Exception))
+
+    def _take(self, done: int) -> list[tuple[int, Task]]:
+        """Count `done` bytes as finished, and take the next tasks with their numbers."""
+        stretch, size = [], 0
+        with self._changed:
+            self._bytes_done += done
+            while self._then and not self._stopped and self._taken - self._delivered >= self._window:
+                self._changed.wait()
+            for task in () if self._stopped else self._tasks:
+                stretch.append((self._taken, task))
+                self._taken += 1
+                size += task.stop - task.start + _BYTES_WORTH_A_CALL
+                if size >= self._stretch:
+                    break
+        return stretch
 
     def _deliver(self, index: int, task: Task, result: Result) -> None:
         """Leave an early result for the thread whose turn it is, so that nobody waits for a slow chunk."""

@@ -16,6 +16,7 @@ class Storage(ABC):
 
     name: str
     size: int
+    remote = False  # whether it has a use for `expect`
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.check_range(offset, len(out))

@@ -4,8 +4,6 @@ import errno
 import os
 import stat
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from apr.constants import GIB
@@ -46,8 +44,7 @@ class LocalFile(Storage):
         self._modified = status.st_mtime_ns
         self._held = descriptor if held else None
 
-    @contextmanager
-    def _descriptor(self) -> Iterator[int]:
+    def _descriptor(self) -> _Descriptor:
         if self._closed:
             raise ValueError(f"{self.name} is closed")
         descriptor = self._held
@@ -56,28 +53,28 @@ class LocalFile(Storage):
             status = os.fstat(descriptor.number)
             if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
                 raise FormatError(f"{self.name} has changed since it was opened; open the model again")
-        yield descriptor.number
+        return descriptor
 
     def _fill(self, offset: int, out: memoryview) -> None:
-        with self._descriptor() as number:
-            while len(out):
-                try:
-                    count = os.preadv(number, [out[:GIB]], offset)
-                except OSError as error:
-                    raise OSError(error.errno, error.strerror, self.name) from None
-                if not count:
-                    raise FormatError(f"the file shrank from {self.size:,} bytes while it was being read")
-                offset, out = offset + count, out[count:]
+        descriptor = self._descriptor()
+        while len(out):
+            try:
+                count = os.preadv(descriptor.number, [out[:GIB]], offset)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, self.name) from None
+            if not count:
+                raise FormatError(f"the file shrank from {self.size:,} bytes while it was being read")
+            offset, out = offset + count, out[count:]
 
     def view(self, offset: int, size: int) -> memoryview | None:
         self.check_range(offset, size)
         file_map = self._map
         if file_map is None and self._mmap:
-            with self._descriptor() as number:
-                try:
-                    file_map = self._map = FileMap(number, self.size)
-                except OSError:
-                    self._mmap = False  # Some file systems cannot map, and reading gives the same bytes.
+            descriptor = self._descriptor()
+            try:
+                file_map = self._map = FileMap(descriptor.number, self.size)
+            except OSError:
+                self._mmap = False  # Some file systems cannot map, and reading gives the same bytes.
         return file_map.view[offset : offset + size] if file_map else None
 
     def release(self, offset: int, size: int) -> None:

@@ -71,6 +71,8 @@ _replies = _Replies()
 class Url(Storage):
     """A file that fsspec reaches. Expected ranges that touch are fetched in one request."""
 
+    remote = True
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         with needs_extra("remote", "reading a URL"):
             import fsspec
@@ -109,11 +111,14 @@ class Url(Storage):
             spans[first:last] = [(start, stop)]
 
     def _fill(self, offset: int, out: memoryview) -> None:
-        with self._lock:
-            while len(out):
-                data = self._reply_at(offset, len(out))[: len(out)]
-                _kernels.copy(data, out[: len(data)])
-                offset, out = offset + len(data), out[len(data) :]
+        while len(out):
+            data = _replies.find(self, offset)  # without waiting for another thread's request
+            if data is None:
+                with self._lock:
+                    data = self._reply_at(offset, len(out))
+            count = min(len(data), len(out))
+            _kernels.copy(data[:count], out[:count])
+            offset, out = offset + count, out[count:]
 
     def _reply_at(self, offset: int, size: int) -> memoryview:
         if kept := _replies.find(self, offset):

@@ -10,6 +10,7 @@
 uint32_t KERNEL(uint32_t state, const uint8_t *data, size_t size) {
     typedef uint64_t vector __attribute__((vector_size(WIDTH)));
     enum { STREAMS = 8, STEP = STREAMS * WIDTH }; /* enough to hide the multiplier's latency */
+    enum { AHEAD = 8 << 10 };
     if (size < STEP + WIDTH) return FINISH(state, data, size);
 
     const size_t unaligned = -(uintptr_t)data % WIDTH;
@@ -27,6 +28,8 @@ uint32_t KERNEL(uint32_t state, const uint8_t *data, size_t size) {
     streams[0] ^= (vector){state};
     for (data += STEP, size -= STEP; size >= STEP; data += STEP, size -= STEP) {
         UNROLL for (int i = 0; i < STREAMS; i++) {
+            /* The CPU's own prefetching stops at each page. Reaching past the end is harmless. */
+            if (i * WIDTH % 64 == 0) __builtin_prefetch((const void *)((uintptr_t)data + AHEAD + i * WIDTH), 0, 2);
             memcpy(&next, data + i * WIDTH, WIDTH);
             streams[i] = (vector)FOLD(streams[i], far) ^ next;
         }

@@ -129,13 +129,20 @@ INLINE bool quantize_as(apr_type from, apr_type to, const apr_run *run) {
     const uint8_t *src = run->src;
     uint8_t *dst = run->dst;
     pass_scales scales[2];
+    /* Q8_0 writes so much that reading each line before storing to it shows. */
+    enum { STAGED = LANES * (BLOCK + 2) / 16 };
+    const bool stream = to == APR_Q8_0 && LANES % 8 == 0 && run->huge && (uintptr_t)dst % 16 == 0;
+    vbytes staged[STAGED];
     for (size_t i = 0; i <= passes; i++) {
         if (i < passes && !scale_blocks(from, to, src + i * bytes_of(from, PASS), &scales[i % 2]))
             return false;
-        if (i)
-            round_blocks(from, to, src + (i - 1) * bytes_of(from, PASS), &scales[(i - 1) % 2],
-                         dst + (i - 1) * bytes_of(to, PASS));
+        if (!i) continue;
+        uint8_t *place = dst + (i - 1) * bytes_of(to, PASS);
+        round_blocks(from, to, src + (i - 1) * bytes_of(from, PASS), &scales[(i - 1) % 2],
+                     stream ? (uint8_t *)staged : place);
+        if (stream) UNROLL for (size_t at = 0; at < STAGED; at++) stream_bytes(place + 16 * at, staged[at]);
     }
+    if (stream) finish_streaming();
     apr_run rest = part_of(run, passes * PASS, run->count % PASS);
     return apr_scalar_quantize(&rest);
 }

@@ -17,6 +17,7 @@ INLINE void write_f16s(void *to, vfloat v) { vst1_u8(to, vreinterpret_u8_f16(vcv
 INLINE void write_top_halves(void *to, vuint v) { vst1_u8(to, vreinterpret_u8_u16(vshrn_n_u32(v, 16))); }
 /* Write past the caches, to a multiple of 16. ARM cores do that unasked when they see whole lines written. */
 INLINE void stream_floats(void *to, vfloat v) { write_floats(to, v); }
+INLINE void stream_bytes(void *to, vbytes v) { memcpy(to, &v, sizeof v); }
 INLINE void finish_streaming(void) {}
 
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return vfmaq_f32(c, a, b); }

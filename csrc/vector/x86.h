@@ -27,4 +27,5 @@ INLINE void unzip(vbytes a, vbytes b, vbytes *even, vbytes *odd) {
     *odd = (vbytes)_mm_packus_epi16(_mm_srli_epi16(x, 8), _mm_srli_epi16(y, 8));
 }
 
+INLINE void stream_bytes(void *to, vbytes v) { _mm_stream_si128(to, (__m128i)v); }
 INLINE void finish_streaming(void) { _mm_sfence(); }

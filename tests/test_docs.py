@@ -1,0 +1,56 @@
+"""The manual's examples run as written: each page's sh and python blocks, in order, in an empty folder."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+SETTING_UP = re.compile(r"^(pip|make|git|python3? -m venv|\. \.venv|APR_BACKEND=\w+ make)\b.*", re.MULTILINE)
+
+
+def examples(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def runnable(page):
+    needs_models = any(re.search("hf://|torch", code) for _, code in examples(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.models] * needs_models)
+
+
+@pytest.mark.parametrize("page", [runnable(page) for page in PAGES if examples(page)])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    program = []
+    for language, code in examples(page):
+        if language == "python":
+            program.append(code)
+        else:  # Installing is tests/test_package.py's to check.
+            program.append(
+                f"__import__('subprocess').run(['bash', '-ec', {SETTING_UP.sub('', code)!r}], check=True)"
+            )
+    Path("page.py").write_text("\n".join(program))
+    result = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True, check=False)
+    shutil.rmtree(tmp_path)
+    assert result.returncode == 0, result.stdout[-1000:] + result.stderr[-3000:]
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
