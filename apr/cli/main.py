@@ -68,6 +68,8 @@ def cli() -> None:
 def main() -> None:
     # No command multiplies matrices, so NumPy's BLAS need not start its threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Unwind, so that temporary files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
     for stream in (sys.stdout, sys.stderr):
