@@ -158,7 +158,13 @@ INLINE line fit_line(apr_type type, const units *u, const weights *w, line tried
     const vfloat variance = is_symmetric(type) ? s->qq : s->qq - mean_q * s->q;
     const vfloat covariance = is_symmetric(type) ? s->rq : s->rq - mean_q * s->r;
     /* Codes that are all alike say nothing about the scale. */
-    const vfloat scale = pick(less(s->qq * 1e-6f, variance), from.scale + covariance / variance, tried.scale);
+    vfloat scale = pick(less(s->qq * 1e-6f, variance), from.scale + covariance / variance, tried.scale);
+    if (is_k(type) && !is_symmetric(type)) {
+        /* Where the block cannot store the offset that goes with it, the scale must make up for that. */
+        const vfloat ideal = fused(from.scale - scale, mean_q, fused(s->r, w->inverse_sum, from.offset));
+        const vfloat held = lesser(u ? greater(ideal, u->dmin * -63.0f) : ideal, splat(0.0f));
+        scale = fused(ideal - held, s->q / greater(s->qq, splat(0x1p-100f)), scale);
+    }
 
     line fitted = {storable_scale(type, u, scale), splat(0.0f)};
     const vfloat a = fitted.scale - from.scale;

@@ -112,6 +112,24 @@ static void check_streaming(void) {
     }
 }
 
+static void check_streaming_q8_0(void) {
+    float values[67 * BLOCK];
+    for (size_t i = 0; i < 67 * BLOCK; i++) values[i] = (float)(i * 7919 % 1009) - 500.0f;
+    for (size_t backend = 0; apr_backend_at(backend); backend++) {
+        apr_use_backend(backend);
+        for (size_t skew = 0; skew < 32; skew += 8) {
+            apr_run run = {APR_F32, APR_Q8_0, values, output, 67 * BLOCK, .huge = true};
+            const size_t size = bytes_of(APR_Q8_0, run.count);
+            buffer found = allocate(size, skew, NULL);
+            REQUIRE(apr_scalar_quantize(&run), "overflow");
+            run.dst = found.data;
+            REQUIRE(apr_active_backend()->quantize(&run) && !memcmp(found.data, output, size), "skew %zu",
+                    skew);
+            free(found.allocation);
+        }
+    }
+}
+
 static void check_threads(void) {
     enum { COUNT = 3 * 65536 + 96 };
     buffer values = allocate(4 * COUNT, 0, NULL);
@@ -164,6 +182,7 @@ int main(void) {
     const uint32_t checksum = check_encoders();
     check_decoders();
     check_streaming();
+    check_streaming_q8_0();
     check_threads();
     check_products();
     check_bytes();

@@ -20,7 +20,7 @@ WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes", "-Wvla", "-We
 SANITIZERS = ["-O1", "-gline-tables-only", "-fno-sanitize-recover=all", "-fsanitize=address,undefined"]
 
 # Of the bytes that the encoders give for check.c's inputs. It changes only with the search itself.
-CHECKSUM = "bd444f16"
+CHECKSUM = "d496bc1e"
 
 
 def run(program, *arguments, cwd=None):

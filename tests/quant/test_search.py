@@ -14,17 +14,20 @@ CASES = [(dtype, False) for dtype in K_TYPES] + [(dtype, True) for dtype in WEIG
 # ggml's RMSE on normal(2**18), without importance.
 GGML_RMSE = {"Q4_K": 0.07129, "Q5_K": 0.03603, "Q6_K": 0.01768}
 
+# The same on 1 + 0.02 * normal(2**14).
+GGML_RMSE_AROUND_ONE = {"Q4_K": 0.01719, "Q5_K": 0.009072, "Q6_K": 0.008083}
+
 # These change only when the search is changed on purpose.
 GOLDEN = {
-    ("Q4_K", False): "d9257d803721c530",
+    ("Q4_K", False): "06b7e19791df544b",
     ("Q5_K", False): "58cc481855bc6350",
     ("Q6_K", False): "50f6f923f7a6df4d",
     ("Q4_0", True): "c5725510c1aef34e",
     ("Q4_1", True): "6f4fe46b11cacd93",
     ("Q5_0", True): "9dbc6c300224606b",
     ("Q5_1", True): "254f959bb2a3b75a",
-    ("Q4_K", True): "8ae8095c240d2f08",
-    ("Q5_K", True): "c93b49d0d921406d",
+    ("Q4_K", True): "ddcafca1a704f002",
+    ("Q5_K", True): "9261edf149b70470",
     ("Q6_K", True): "98b08b213988d391",
 }
 
@@ -53,6 +56,13 @@ def test_bytes_are_the_same_everywhere(backend, dtype, weighted, threads):
 def test_error_is_a_percent_below_ggml(dtype):
     x = normal(1, 2**18)
     assert np.sqrt(np.square(decoded(x, dtype) - x).mean()) < 0.99 * GGML_RMSE[dtype]
+
+
+@pytest.mark.parametrize("dtype", K_TYPES)
+def test_values_far_above_zero_are_as_close_as_ggmls(dtype):
+    """Their best line has a positive offset, which Q4_K and Q5_K cannot store."""
+    x = 1 + 0.02 * normal(1, 2**14)
+    assert np.sqrt(np.square(decoded(x, dtype) - x).mean()) < 1.02 * GGML_RMSE_AROUND_ONE[dtype]
 
 
 @pytest.mark.parametrize(("dtype", "weighted"), CASES)
