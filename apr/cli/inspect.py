@@ -30,7 +30,10 @@ def inspect(path: str, *, tensors: bool, reading: Reading, as_json: bool) -> Non
         say_json(info_as_json(info))
         return
     say(info.name)
-    say_fields([*_fields(info), *describe(info.metadata)])
+    say_fields(list(_fields(info)))
+    if metadata := describe(info.metadata):
+        say()
+        say_fields(metadata)
     if tensors:
         say()
         rows = (

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from apr._kernels import backend, backends
-from apr.cli.output import printable
+from apr.cli.output import say
 from apr.constants import VERSION
 from apr.errors import AprError
 
@@ -46,7 +46,7 @@ class _Commands(click.Group):
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    click.echo(f"apr: {printable(message)}", err=True)
+    say(f"apr: {message}", error=True)
     sys.exit(code)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 _INDENT_OF_WRAPPED = 4
+_WIDEST_LABEL = 32
 
 
 def printable(text: str) -> str:
@@ -15,15 +16,17 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def say(line: str = "", *, hang: int = _INDENT_OF_WRAPPED) -> None:
+def say(line: str = "", *, hang: int = _INDENT_OF_WRAPPED, error: bool = False) -> None:
     """Print one line. On a terminal, a long one continues at column `hang`."""
-    line = printable(line)
-    width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
+    line, stream = printable(line), sys.stderr if error else sys.stdout
+    width = os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
     if len(line) > width > 2 * hang:
         import textwrap
 
-        line = textwrap.fill(line, width, subsequent_indent=" " * hang, break_on_hyphens=False)
-    print(line)
+        line = textwrap.fill(
+            line, width, subsequent_indent=" " * hang, break_on_hyphens=False, break_long_words=False
+        )
+    print(line, file=stream)
 
 
 def say_json(value: object) -> None:
@@ -34,7 +37,7 @@ def say_json(value: object) -> None:
 
 def say_fields(fields: Sequence[tuple[str, str]]) -> None:
     """Labels and their values, in two columns."""
-    width = min(24, max((len(printable(label)) for label, _ in fields), default=0))
+    width = min(_WIDEST_LABEL, max((len(printable(label)) for label, _ in fields), default=0))
     for label, value in fields:
         say(f"{printable(label):<{width}}  {value}", hang=width + 2)
 
@@ -48,6 +51,12 @@ def say_table(titles: Sequence[str], rows: Iterable[Sequence[str]], align: str) 
             f"{cell:{side}{width}}  " for cell, side, width in zip(cells, align, widths, strict=True)
         )
         say((start + last).rstrip(), hang=len(start))
+
+
+def clear_below() -> None:
+    """Wipe what another library's progress bars left under the cursor."""
+    if sys.stderr.isatty():
+        print("\r\x1b[J", end="", file=sys.stderr, flush=True)
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 
 import click
 
+from apr.cli.output import clear_below
 from apr.conversion.sizes import parse_size
 from apr.formats.detect import open_source
 from apr.model.options import Access
@@ -60,9 +62,9 @@ class Reading:
         """
         access, keys = self.access, self.access.keys
         if keys.decrypts and not only_if_encrypted:
-            return open_source(path, access), access
+            return _open(path, access), access
         keyless = replace(access, keys=Keyring(keys.trust))
-        source = open_source(path, keyless)
+        source = _open(path, keyless)
         if not source.envelope.locked:
             return source, keyless
         if not keys.decrypts:
@@ -71,7 +73,19 @@ class Reading:
                 return source, keyless
             access = replace(access, keys=replace(Keyring.of(None, password, None), trust=keys.trust))
         source.close()
-        return open_source(path, access), access
+        return _open(path, access), access
+
+
+def _open(path: str, access: Access) -> Source:
+    try:
+        return open_source(path, access)
+    except FileNotFoundError as error:
+        if re.fullmatch(r"\w[\w-]*/[\w.-]+", path) and not os.path.exists(os.path.dirname(path)):
+            error.strerror = f"{error.strerror}; a model on the Hugging Face Hub is hf://{path}"
+        raise
+    finally:
+        if path.startswith("hf://"):
+            clear_below()
 
 
 def reading_flags(command: Command) -> Command:

@@ -173,6 +173,7 @@ def test_any_name_prints_in_an_ascii_locale(tmp_path):
     ("arguments", "code", "message"),
     [
         ("inspect absent.apr", 1, "absent.apr: No such file"),
+        ("inspect owner/name", 1, "hf://owner/name"),
         ("inspect .", 1, "no model.safetensors"),
         ("convert in.apr out.txt", 2, "which format"),
         ("convert in.apr o.apr -q q9", 2, "q4_k_m"),
