@@ -114,10 +114,12 @@ def _check_out(out: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Non
 
 
 def _column_weights(importance: ArrayLike) -> NDArray[np.float32]:
-    weights = np.asarray(importance, np.float32, order="C")
+    weights = np.asarray(importance)
+    if not np.can_cast(weights.dtype, np.float32, "same_kind"):
+        raise TypeError(f"importance must hold real numbers, not {weights.dtype}")
     if weights.ndim != 1:
         raise ValueError(f"importance must have one weight for each column, not the shape {weights.shape}")
-    return weights
+    return weights.astype(np.float32)  # always a copy, which `out` cannot overlap
 
 
 def _slabs(array: NDArray[Any]) -> Iterator[NDArray[Any]]:

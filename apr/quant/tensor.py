@@ -35,6 +35,11 @@ def data_shape(dtype: DType, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-1], shape[-1] // dtype.block_length * dtype.block_bytes)
 
 
+def _bytes_of(buffer: bytes | bytearray | memoryview) -> NDArray[np.uint8]:
+    view = memoryview(buffer)
+    return np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
+
+
 def _axes_taken(index: Any) -> int:
     if index is None or index is ...:
         return 0
@@ -45,7 +50,8 @@ def _axes_taken(index: Any) -> int:
 class QuantizedTensor:
     """The blocks of a quantized tensor, with their type and the tensor's shape.
 
-    `data` is a uint8 array or any buffer of the right size, and is copied only if it is not contiguous.
+    `data` is a uint8 array or any buffer of the right size: flat, a block a row, or a row of the tensor a
+    row. It is copied only if it is not contiguous.
     Indexing picks rows: `q[3]`, `q[10:20]`, `q[ids]`. `np.asarray(q)` gives the values as float32.
     """
 
@@ -59,12 +65,17 @@ class QuantizedTensor:
         if any(length < 0 for length in self._shape):
             raise ValueError(f"a shape has no negative lengths, but this one is {self._shape}")
         rows = data_shape(self._type, self._shape)
-        array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+        array = data if isinstance(data, np.ndarray) else _bytes_of(data)
         if array.dtype != np.uint8:
             raise TypeError(f"data must be uint8, not {array.dtype}")
         if array.size != math.prod(rows):
             expected = f"{self.dtype} of shape {self._shape} takes {math.prod(rows)} bytes"
             raise ValueError(f"{expected}, but data has {array.size}")
+        if array.size and array.shape[-1] not in (rows[-1], self._type.block_bytes, array.size):
+            raise ValueError(
+                f"{self.dtype} of shape {self._shape} takes data of shape {rows}, not {array.shape}: "
+                "give the shape in NumPy's order, which is the reverse of GGUF's"
+            )
         array = np.ascontiguousarray(array)
         self._data = array if array.shape == rows else array.reshape(rows)
 

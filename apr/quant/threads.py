@@ -15,9 +15,10 @@ def thread_count(threads: int | None) -> int:
         return min(allowed, _cpu_quota())
     if isinstance(threads, bool) or not hasattr(threads, "__index__"):
         raise TypeError(f"threads must be an integer or None, not {threads!r}")
+    threads = operator.index(threads)
     if threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
-    return min(operator.index(threads), _MAX_THREADS)
+    return min(threads, _MAX_THREADS)
 
 
 @functools.cache

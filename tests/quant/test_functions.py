@@ -144,3 +144,18 @@ def test_elements_past_two_to_the_31_are_reached():
     x[-1, 5] = np.inf
     with pytest.raises(apr.QuantizationError, match=r"\[2097152, 5\]"):
         apr.quantize(x, "q4_0", out=q)
+
+
+@pytest.mark.parametrize("importance", [np.full(64, 1j), ["1"] * 64, [None] * 64])
+def test_importance_must_be_real(importance):
+    with pytest.raises(TypeError, match="importance must hold real numbers"):
+        apr.quantize(normal(2, 64), "q4_0", importance=importance)
+
+
+def test_out_may_lie_on_the_importance():
+    x, out = normal(512, 64), np.zeros((512, 36), np.uint8)
+    importance = out.reshape(-1)[:256].view(np.float32)
+    importance[:] = np.arange(64)
+    expected = apr.quantize(x, "q4_0", importance=importance)
+    apr.quantize(x, "q4_0", importance=importance, out=out, threads=1)
+    assert np.array_equal(out, expected.data)

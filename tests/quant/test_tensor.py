@@ -96,3 +96,17 @@ def test_it_pickles(q):
 def test_the_constructor_refuses(data, dtype, shape, error, message):
     with pytest.raises(error, match=message):
         apr.QuantizedTensor(data, dtype, shape)
+
+
+def test_shaped_data_must_agree_with_the_shape():
+    q = apr.quantize(normal(64, 128), "q4_0")
+    with pytest.raises(ValueError, match=r"data of shape \(128, 36\), not \(64, 72\).*GGUF"):
+        apr.QuantizedTensor(q.data, "q4_0", (128, 64))
+    with pytest.raises(ValueError, match=r"not \(72, 64\)"):
+        apr.QuantizedTensor(q.data.T, "q4_0", q.shape)
+    for layout in [(-1,), (-1, 18), (2, 32, 72)]:
+        assert np.array_equal(apr.QuantizedTensor(q.data.reshape(layout), "q4_0", q.shape).data, q.data)
+
+
+def test_a_strided_buffer_is_copied(q):
+    assert np.array_equal(apr.QuantizedTensor(memoryview(q.data)[::2], "q4_0", (3, 4, 64)).data, q.data[::2])
