@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
+from torch.autograd import forward_ad
 
 from apr.quant.linear import multiply, panels, product_shape, suits_blas
 from apr.quant.tensor import QuantizedTensor
-from apr.torch.weight import QuantizedWeight, floats_of
+from apr.torch.weight import QuantizedWeight, ReadOnlyWeight, floats_of
 
 
 class _Team:
@@ -36,9 +38,16 @@ _Team.find()
 os.register_at_fork(after_in_child=_Team.forget)  # GNU OpenMP hangs in a forked child.
 
 
+def _as_numpy(x: torch.Tensor) -> NDArray[Any]:
+    if torch._C._is_tracing():  # It would record the result as a constant.
+        raise RuntimeError("a quantized module cannot be traced: fill the model from apr.torch.load instead")
+    array: NDArray[Any] = x.numpy()
+    return array
+
+
 def _product(x: torch.Tensor, blocks: QuantizedTensor) -> torch.Tensor:
     # In NumPy, whose calls take a fraction of the time of torch's.
-    array = x.numpy()
+    array = _as_numpy(x)
     y = np.empty(product_shape(array.shape, blocks), np.float32)
     if suits_blas(array.size, blocks):  # torch's BLAS, since NumPy's has threads of its own
         rows, results = x.reshape(-1, x.shape[-1]), torch.from_numpy(y).view(-1, len(blocks))
@@ -60,6 +69,10 @@ class _TrackedProduct(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient @ floats_of(context.blocks, gradient.dtype), None
+
+    @staticmethod
+    def jvp(context: Any, tangent: torch.Tensor, _: None) -> torch.Tensor:
+        return _product(tangent.detach(), context.blocks)
 
 
 class _Quantized(nn.Module):
@@ -97,7 +110,8 @@ class QuantizedLinear(_Quantized, nn.Linear):
         if not dtype.is_floating_point:
             raise TypeError(f"the input must be floating, not {dtype}")
         x = input if dtype is torch.float32 else input.float()
-        y = _TrackedProduct.apply(x, weight.blocks) if x.requires_grad else _product(x, weight.blocks)
+        tracked = x.requires_grad or forward_ad._current_level >= 0
+        y = _TrackedProduct.apply(x, weight.blocks) if tracked else _product(x, weight.blocks)
         if bias is not None:
             y += bias
         return y if dtype is torch.float32 else y.to(dtype)
@@ -112,7 +126,7 @@ class QuantizedEmbedding(_Quantized, nn.Embedding):
             return super().forward(input)
         if input.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"ids must be int64 or int32, not {input.dtype}")
-        ids = input.numpy()
+        ids = _as_numpy(input)
         if ids.size and not 0 <= ids.min() <= ids.max() < self.num_embeddings:
             raise IndexError(f"ids must be 0 to {self.num_embeddings - 1}, not {ids.min()} to {ids.max()}")
         return floats_of(weight.blocks[ids], weight.dtype)
@@ -161,9 +175,10 @@ def tied_slots(model: nn.Module) -> Iterator[list[Slot]]:
 
 def place(tensor: torch.Tensor, slots: list[Slot]) -> None:
     """Put one tensor in tied slots. It stays quantized if all their modules can compute with blocks."""
-    if isinstance(tensor, QuantizedWeight) and not all(slot.takes_blocks for slot in slots):
+    quantized = isinstance(tensor, QuantizedWeight) and all(slot.takes_blocks for slot in slots)
+    if isinstance(tensor, ReadOnlyWeight) and not quantized:
         tensor = tensor.dequantize()
-    quantized, former = isinstance(tensor, QuantizedWeight), slots[0].tensor
+    former = slots[0].tensor
     if isinstance(former, nn.Parameter):
         tensor = nn.Parameter(tensor, requires_grad=former.requires_grad and not quantized)
     for _, module, attribute in slots:

@@ -23,7 +23,7 @@ from apr.model.source import Source
 from apr.torch.filling import listed
 from apr.torch.modules import place, tied_slots
 from apr.torch.state import float_type, open_tensors, read_weights
-from apr.torch.weight import QuantizedWeight
+from apr.torch.weight import ReadOnlyWeight
 
 _GENERATION = "generation_config.json"
 _VOCABULARIES = ("tokenizer.*", "vocab*", "*.model", "*.spm")
@@ -147,7 +147,7 @@ def _build(transformers: Any, config: Any, weights: dict[str, torch.Tensor], dty
     if missing := sorted(report["missing_keys"]):
         raise FormatError(f"{type(model).__name__} needs tensors that it lacks: {listed(missing)}")
     for slots in tied_slots(model):
-        if isinstance(slots[0].tensor, QuantizedWeight):
+        if isinstance(slots[0].tensor, ReadOnlyWeight):
             place(slots[0].tensor, slots)
     return model
 

@@ -18,7 +18,7 @@ from apr.model.options import Access, OpenOptions, Path, SaveOptions
 from apr.model.source import Source
 from apr.quant.functions import dequantize
 from apr.quant.tensor import QuantizedTensor
-from apr.torch.weight import QuantizedWeight, as_tensor
+from apr.torch.weight import QuantizedWeight, ReadOnlyWeight, as_tensor
 
 
 def save(state_dict: Mapping[str, Any], path: Path, **options: Unpack[SaveOptions]) -> Report:
@@ -36,6 +36,7 @@ def save(state_dict: Mapping[str, Any], path: Path, **options: Unpack[SaveOption
         if isinstance(value, QuantizedWeight):
             value = value.blocks
         elif isinstance(value, torch.Tensor):
+            value = value.dequantize() if isinstance(value, ReadOnlyWeight) else value
             array = as_array(name, value)
             place = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
             value = array if value.is_cpu else seen.setdefault(place, array)

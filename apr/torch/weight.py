@@ -1,5 +1,6 @@
 """Arrays as torch tensors, the quantized ones included."""
 
+from operator import methodcaller
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -19,39 +20,47 @@ def as_tensor(array: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
-class QuantizedWeight(torch.Tensor):
-    """Blocks in the guise of a read-only floating tensor, for code that looks at a module's weight.
+class ReadOnlyWeight(torch.Tensor):
+    """A floating tensor whose values come from blocks, for code that looks at a module's weight.
 
-    It has no storage, so torch cannot write to the mapped file. An operation gets a dequantized copy.
+    It has no storage, so torch cannot write to the mapped file. An operation gets the dequantized values.
     """
 
     blocks: QuantizedTensor
 
-    def __new__(cls, blocks: QuantizedTensor, dtype: torch.dtype) -> Self:
-        weight: Self = torch.Tensor._make_wrapper_subclass(cls, blocks.shape, dtype=dtype, device="cpu")
+    @classmethod
+    def _of(cls, blocks: QuantizedTensor, shape: tuple[int, ...], **layout: Any) -> Self:
+        with torch.inference_mode(False):  # torch refuses an inference tensor as a view of an ordinary one.
+            weight: Self = torch.Tensor._make_wrapper_subclass(cls, shape, device="cpu", **layout)
         weight.blocks = blocks
         return weight
-
-    def dequantize(self) -> torch.Tensor:
-        return floats_of(self.blocks, self.dtype)
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if operation in (_aten.alias.default, _aten.detach.default):
-            return cls(args[0].blocks, args[0].dtype)
-        if operation is _aten._to_copy.default:
+        # In inference mode, `to` and `reshape` arrive before torch has decided whether they copy.
+        if operation.is_view and (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if operation in (_aten.alias.default, _aten.detach.default) and isinstance(args[0], QuantizedWeight):
+            return QuantizedWeight(args[0].blocks, args[0].dtype)
+        if operation is _aten._to_copy.default and isinstance(args[0], QuantizedWeight):
             dtype, device = kwargs.get("dtype") or args[0].dtype, torch.device(kwargs.get("device") or "cpu")
             if dtype.is_floating_point and device.type == "cpu":
-                return cls(args[0].blocks, dtype)
+                return QuantizedWeight(args[0].blocks, dtype)
         declared = operation._schema.arguments
         given = {parameter.name: value for parameter, value in zip(declared, args, strict=False)} | kwargs
         written = {each.name for each in declared if each.alias_info and each.alias_info.is_write}
         _replace_weights([given.get(name) for name in written], cls._refuse)
-        return operation(
-            *_replace_weights(args, cls.dequantize),
-            **{name: _replace_weights(value, cls.dequantize) for name, value in kwargs.items()},
+        floats = methodcaller("dequantize")
+        result = operation(
+            *_replace_weights(args, floats),
+            **{name: _replace_weights(value, floats) for name, value in kwargs.items()},
         )
+        if not operation.is_view:
+            return result
+        if isinstance(result, torch.Tensor):
+            return _WeightView(args[0].blocks, result)
+        return [_WeightView(args[0].blocks, part) for part in result]
 
     def _refuse(self, *_: object) -> NoReturn:
         raise RuntimeError(
@@ -60,8 +69,23 @@ class QuantizedWeight(torch.Tensor):
         )
 
     # These would change a temporary copy, or hand out the address of nothing.
-    __setitem__ = data_ptr = untyped_storage = storage = numpy = _refuse
+    __setitem__ = data_ptr = untyped_storage = storage = _refuse
     data = property(torch.Tensor.detach, _refuse)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+
+class QuantizedWeight(ReadOnlyWeight):
+    """All the blocks of a weight, which stay quantized."""
+
+    def __new__(cls, blocks: QuantizedTensor, dtype: torch.dtype) -> Self:
+        return cls._of(blocks, blocks.shape, dtype=dtype)
+
+    def dequantize(self) -> torch.Tensor:
+        return floats_of(self.blocks, self.dtype)
+
+    numpy = ReadOnlyWeight._refuse
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _rebuild, (self.blocks, self.dtype, isinstance(self, torch.nn.Parameter))
@@ -71,6 +95,39 @@ class QuantizedWeight(torch.Tensor):
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.blocks.dtype}, shape={self.blocks.shape}, dtype={self.dtype})"
+
+
+class _WeightView(ReadOnlyWeight):
+    """A slice or a transpose of a weight. As a plain tensor it would take a write, and lose it."""
+
+    _floats: torch.Tensor
+
+    def __new__(cls, blocks: QuantizedTensor, floats: torch.Tensor) -> Self:
+        layout = {
+            "dtype": floats.dtype,
+            "strides": floats.stride(),
+            "storage_offset": floats.storage_offset(),
+        }
+        view = cls._of(blocks, floats.shape, **layout)
+        view._floats = floats
+        return view
+
+    def dequantize(self) -> torch.Tensor:
+        return self._floats
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._floats.numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._floats.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
+        return self._floats.clone()
+
+    def __repr__(self) -> str:
+        return repr(self._floats)
 
 
 def floats_of(blocks: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
@@ -86,4 +143,4 @@ def _rebuild(blocks: QuantizedTensor, dtype: torch.dtype, is_parameter: bool) ->
 def _replace_weights(value: Any, replace: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_replace_weights(item, replace) for item in value]
-    return replace(value) if isinstance(value, QuantizedWeight) else value
+    return replace(value) if isinstance(value, ReadOnlyWeight) else value

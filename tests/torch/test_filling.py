@@ -238,3 +238,54 @@ if not os.fork():
 assert os.wait()[1] == 0
 """
     python(code, path)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda weight: weight[1],
+        lambda weight: weight.data[2:4],
+        lambda weight: weight.T,
+        lambda weight: weight.reshape(-1)[5:],
+        lambda weight: weight.chunk(2)[1].t(),
+    ],
+)
+def test_a_view_of_a_weight_is_read_only(torch, model, reference, path, view, inference):
+    with torch.inference_mode(inference):
+        found, expected = view(model[1].weight), view(reference[1].weight.detach())
+        for write in (found.zero_, lambda: found.__setitem__(0, 0), lambda: torch.neg(expected, out=found)):
+            with pytest.raises(RuntimeError, match="read-only"):
+                write()
+        assert found.tolist() == found.numpy().tolist() == expected.tolist()
+        assert not found.numpy().flags.writeable
+        assert torch.equal(found.clone().neg_(), -expected)
+    apr.torch.save({"view": found}, path)
+    for copied in (apr.torch.load(path)["view"], copy.deepcopy(found), pickle.loads(pickle.dumps(found))):
+        assert torch.equal(copied, expected)
+
+
+def test_weights_stay_quantized_in_inference_mode(torch, build, model, reference, path, same):
+    with torch.inference_mode():
+        assert model.state_dict()["1.weight"].blocks.dtype == "Q8_0"
+        half = build().half()
+        apr.torch.load_model(half, path)
+        assert half[1].weight.blocks.dtype == "Q8_0"
+        same(half.float(), reference, tolerance=0.05)
+
+
+@pytest.mark.filterwarnings("ignore")  # torch deprecates tracing
+def test_tracing_is_refused(torch, model):
+    for module, x in ((model[0], torch.arange(3)), (model[1], torch.randn(64))):
+        with pytest.raises(RuntimeError, match="cannot be traced"):
+            torch.jit.trace(module, x, check_trace=False)
+
+
+@pytest.mark.filterwarnings("ignore")  # torch warns of its own use of jit
+def test_forward_gradients_pass_through(torch, model, reference):
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(torch.randn(3, 64), torch.randn(3, 64))
+        torch.testing.assert_close(
+            *(forward_ad.unpack_dual(each[1](x)).tangent for each in (model, reference))
+        )

@@ -175,3 +175,30 @@ def test_a_file_without_a_config(path):
     apr.save(tiny.decoder()[1], path)
     with pytest.raises(apr.FormatError, match=r"no config\.json"):
         apr.torch.from_pretrained(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("T5ForConditionalGeneration", {"d_ff": 64}),
+        ("DistilBertForMaskedLM", {"hidden_dim": 64}),
+        ("DebertaV2Model", {"intermediate_size": 64, "relative_attention": True}),
+        ("MixtralForCausalLM", {"intermediate_size": 64, "num_key_value_heads": 2}),  # fused on loading
+        ("MambaForCausalLM", {"time_step_rank": 32}),  # multiplies by its modules' weights itself
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_other_architectures_in_inference_mode(torch, transformers, tmp_path, path, name, settings):
+    model_class = getattr(transformers, name)
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    original = model_class(model_class.config_class(**sizes, **settings)).eval()
+    original.save_pretrained(tmp_path / "original")
+    apr.convert(tmp_path / "original", path, quantize="q8_0", sync=False)
+    inputs = ["input_ids", "decoder_input_ids"] if name.startswith("T5") else ["input_ids"]
+    with torch.inference_mode():
+        model, _ = apr.torch.from_pretrained(path)
+        found, expected = (
+            each(**dict.fromkeys(inputs, torch.arange(9)[None]))[0] for each in (model, original)
+        )
+    assert "weight=Q8_0" in repr(model)
+    assert (found - expected).norm() < 0.03 * expected.norm()
