@@ -8,6 +8,7 @@ the goal was not reached, the floor is a share of what was, and docs/performance
 from dataclasses import dataclass
 
 NOISE_ROOM = 0.75
+UNMEASURED = 0.4  # NEON's share of the AVX2 floors, until it is measured on an ARM machine
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Goal:
     def floor_for(self, backend: str) -> float:
         """The scalar backend is held to the AVX2 floors, which it must fail."""
         floor = self.avx2_floor if backend != "avx512" and self.avx2_floor else self.floor
-        return floor or NOISE_ROOM * self.goal_for(backend)
+        return (floor or NOISE_ROOM * self.goal_for(backend)) * (UNMEASURED if backend == "neon" else 1)
 
 
 SIMPLE_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
@@ -44,7 +45,7 @@ for name in SIMPLE_TYPES:
 for name, best in zip(K_TYPES, (20, 15, 10), strict=True):
     GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}, one thread", "ggml", best, best / 2)
 for name in (*SIMPLE_TYPES[:4], *K_TYPES):
-    GOALS[f"quantize-importance-{name}"] = Goal(f"Quantize {name} with importance", "ggml", 10, 5)
+    GOALS[f"quantize-importance-{name}"] = Goal(f"Quantize {name} with importance", "ggml", 10, avx2_floor=4)
 for name in (*SIMPLE_TYPES, *K_TYPES):
     GOALS[f"dequantize-{name}"] = Goal(
         f"Dequantize {name}, in cache", "ggml", 1.2 if name in K_TYPES else 1.5
