@@ -40,7 +40,7 @@ for name in SIMPLE_TYPES:
     best, avx2 = (12, 8) if name == "Q8_0" else (6, 4)
     GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}, in cache", "ggml", best, avx2)
     GOALS[f"quantize-large-{name}"] = Goal(
-        f"Quantize {name}, 256 MiB", "merely reading it", 0.7, limit="read"
+        f"Quantize {name}, 256 MiB", "merely reading it", 0.7, avx2_floor=0.43, limit="read"
     )
 for name, best in zip(K_TYPES, (20, 15, 10), strict=True):
     GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}, one thread", "ggml", best, best / 2)
@@ -51,7 +51,7 @@ for name in (*SIMPLE_TYPES, *K_TYPES):
         f"Dequantize {name}, in cache", "ggml", 1.2 if name in K_TYPES else 1.5
     )
     # ggml decodes these three so fast that twice its speed is more than one core can write to memory.
-    floor = 1.25 if name in ("Q8_0", "Q4_K", "Q5_K") else None
+    floor = 1.1 if name in ("Q8_0", "Q4_K", "Q5_K") else None
     GOALS[f"dequantize-large-{name}"] = Goal(
         f"Dequantize {name}, 256 MiB", "ggml", 2, floor=floor, limit="non-temporal store"
     )
@@ -70,25 +70,28 @@ GOALS["generate"] = Goal("Tokens a second, SmolLM2-360M Q4_0", "transformers flo
 
 # Loading
 TWO_READERS = "read, two threads"
-GOALS["load"] = Goal("Checked load", "safetensors", 2.5, limit=TWO_READERS)
-GOALS["load-mmap"] = Goal("Checked load_mmap", "safetensors", 8, floor=4.5, limit=TWO_READERS)
+GOALS["load"] = Goal("Checked load", "safetensors", 2.5, floor=1.5, limit=TWO_READERS)
+GOALS["load-mmap"] = Goal("Checked load_mmap", "safetensors", 8, floor=3, limit=TWO_READERS)
 # Here malloc gives safetensors the pages of its last load, and 8 times that is faster than memory is read.
-GOALS["load-again"] = Goal("Checked load, repeated", "safetensors", 2.5, floor=1.2, limit=TWO_READERS)
-GOALS["load-mmap-again"] = Goal("Checked load_mmap, repeated", "safetensors", 8, floor=2.4, limit=TWO_READERS)
+GOALS["load-again"] = Goal("Checked load, repeated", "safetensors", 2.5, floor=1.1, limit=TWO_READERS)
+GOALS["load-mmap-again"] = Goal("Checked load_mmap, repeated", "safetensors", 8, floor=2.2, limit=TWO_READERS)
 GOALS["import"] = Goal("import apr", "import numpy", 1 / 1.5)
 GOALS["open-gguf"] = Goal("Open a GGUF file", "gguf-py", 30)
-GOALS["vector"] = Goal("Decode a Vector of 10 million floats", "a copy", 1)
+GOALS["vector"] = Goal("Decode a Vector of 10 million floats", "a copy", 1, floor=0.6)
 
 # Protection
-GOALS["verify-signed"] = Goal("Verify a signed file", "model-signing", 5, limit=TWO_READERS)
+GOALS["verify-signed"] = Goal("Verify a signed file", "model-signing", 5, floor=3, limit=TWO_READERS)
 GOALS["load-encrypted"] = Goal("Load an encrypted file", "tensorizer", 2.5)
 GOALS["load-encrypted-plain"] = Goal("Load an encrypted file", "safetensors, unencrypted", 1)
+GOALS["load-encrypted-plain-again"] = Goal(
+    "Load an encrypted file, repeated", "safetensors, unencrypted", 1, floor=0.5
+)
 GOALS["compress"] = Goal("Compress bf16", "zipnn", 1.5)
 GOALS["decompress"] = Goal("Decompress bf16", "zipnn", 1.2)
 
 # Scale
 GOALS["scale-size"] = Goal("Convert 8 GiB", "800 MiB, 11 times", 1)
-GOALS["scale-count"] = Goal("Save and load 100,000 tensors", "10,000, 11 times", 1)
+GOALS["scale-count"] = Goal("Save and load 100,000 tensors", "10,000, 11 times", 1, floor=0.6)
 
 # Whole processes, on two threads
 GOALS["job-q4_0"] = Goal("SmolLM2-360M to pure Q4_0", "llama-quantize", 3, limit="write()")

@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import apr
 from apr.security import Identity, SigningKey
+from bench.heap import beside_safetensors, first_and_repeated
 from tests.hub import GPT2, SMOLLM_135M, model_folder
 from tests.support import assert_same
 
@@ -79,15 +80,9 @@ def test_load_encrypted_beside_tensorizer(compare, model, original, encrypted, t
     assert_same(compare("load-encrypted", encrypted, peer, nbytes=original.stat().st_size), model)
 
 
-@pytest.mark.quick
-def test_load_encrypted_beside_plain_safetensors(compare, model, original, encrypted):
-    size = original.stat().st_size
-    assert_same(
-        compare(
-            "load-encrypted-plain", encrypted, lambda: safetensors.numpy.load_file(original), nbytes=size
-        ),
-        model,
-    )
+@first_and_repeated
+def test_load_encrypted_beside_plain_safetensors(compare, model, original, encrypted, again):
+    assert_same(beside_safetensors(compare, "load-encrypted-plain", encrypted, original, again=again), model)
 
 
 @pytest.fixture(scope="module")
