@@ -1,7 +1,6 @@
 """Full verification of a streamed model: every byte of every file is accounted for."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from apr import _kernels
 from apr.constants import CRC_SIZE
@@ -30,7 +29,7 @@ def audit(files: Sequence[tuple[Front, ChunkFile]], job: Job) -> None:
 def _tasks(files: Sequence[tuple[Front, ChunkFile]]) -> Iterator[Task]:
     for front, file in files:
         file.storage.expect(len(front.raw), file.storage.size - len(front.raw))
-        strict = replace(file, check_crc=True, check_digest=file.digests)
+        strict = file.strict()
         end = len(front.raw)
         for placed in front.entries:
             data, padding = ChunkedData(strict, placed), placed.start - end

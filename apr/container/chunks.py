@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -47,6 +47,10 @@ class ChunkFile:
     check_crc: bool
     check_digest: bool
     partly_read: PartlyRead = field(default_factory=PartlyRead)
+
+    def strict(self) -> "ChunkFile":
+        """The same file with every check that it allows, whatever the caller turned off."""
+        return replace(self, check_crc=True, check_digest=self.digests)
 
 
 class ChunkedData(Data):

@@ -4,7 +4,6 @@ The file key and its slots stay, so an edit locks no recipient out.
 """
 
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 from apr.constants import Flags
@@ -55,7 +54,7 @@ def rewrite(
     header = front.header
     flags = metadata_flags(Metadata.from_dict(metadata)) | header.flags & Flags.QUANTIZED
     description = Description(pack_map(metadata), header.model_type, header.quality_score, flags)
-    strict = replace(file, check_crc=True, check_digest=file.digests)
+    strict = file.strict()
     items = [
         Item(placed.entry, ChunkedData(strict, placed) if placed.entry.alias is None else None)
         for placed in front.entries

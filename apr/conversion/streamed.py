@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+from apr.container.front import Sealing
 from apr.container.writing import StreamedFile, describe, items_of, new_sealing
 from apr.conversion.leftovers import replacing
 from apr.conversion.sizes import parse_size
@@ -41,8 +42,7 @@ class StreamedTarget(Target):
             from apr.conversion.sharding import ShardedModel
 
             return ShardedModel(source, sealing, self.shard_size).size(self.destination_name)
-        items = items_of(source.tensors, source.files, sealing.compression)
-        return StreamedFile(describe(source), items, sealing).size
+        return _single_file(source, sealing).size
 
     def write(self, source: Source, destination: Destination, job: Job) -> int:
         sealing = new_sealing(self.compression(source), self.protection)
@@ -53,9 +53,12 @@ class StreamedTarget(Target):
                 raise ValueError("shards are several files, so they need a path")
             model = ShardedModel(source, sealing, self.shard_size)
             return model.write(destination, job, self.options.get("executor"), sync=self.sync)
-        file = StreamedFile(
-            describe(source), items_of(source.tensors, source.files, sealing.compression), sealing
-        )
+        file = _single_file(source, sealing)
         clearing = replacing(destination) if isinstance(destination, str) else nullcontext()
         with clearing, open_sink(destination, sync=self.sync) as sink:
             return file.write(sink, job).size
+
+
+def _single_file(source: Source, sealing: Sealing) -> StreamedFile:
+    items = items_of(source.tensors, source.files, sealing.compression)
+    return StreamedFile(describe(source), items, sealing)
