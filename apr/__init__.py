@@ -98,10 +98,10 @@ _LAZY = {
     "apr.conversion.report": "Report TensorReport",
     "apr.conversion.writer": "Writer",
     "apr.metadata.core": "Metadata",
-    "apr.model.info": "Header ModelInfo TensorInfo",
-    "apr.model.options": "OpenOptions SaveOptions",
-    "apr.model.reader": "Reader",
-    "apr.quant.functions": "crc32 dequantize quantize",
+    "apr.tensors.info": "Header ModelInfo TensorInfo",
+    "apr.tensors.options": "OpenOptions SaveOptions",
+    "apr.tensors.reader": "Reader",
+    "apr.quant.quantize": "crc32 dequantize quantize",
     "apr.quant.linear": "linear",
     "apr.quant.tensor": "QuantizedTensor",
 }
@@ -128,12 +128,12 @@ if TYPE_CHECKING:
     from apr.conversion.report import Report, TensorReport
     from apr.conversion.writer import Writer
     from apr.metadata.core import Metadata
-    from apr.model.info import Header, ModelInfo, TensorInfo
-    from apr.model.options import OpenOptions, SaveOptions
-    from apr.model.reader import Reader
-    from apr.quant.functions import crc32, dequantize, quantize
     from apr.quant.linear import linear
+    from apr.quant.quantize import crc32, dequantize, quantize
     from apr.quant.tensor import QuantizedTensor
+    from apr.tensors.info import Header, ModelInfo, TensorInfo
+    from apr.tensors.options import OpenOptions, SaveOptions
+    from apr.tensors.reader import Reader
 else:
 
     def __getattr__(name):

@@ -15,14 +15,14 @@ from apr.conversion.targets import format_of
 from apr.dtypes import float_dtype
 from apr.errors import ModelTypeError
 from apr.formats.detect import Origin, open_source
-from apr.model.arrays import tensors_of
-from apr.model.info import ModelInfo
-from apr.model.loading import load_all
-from apr.model.options import Access, OpenOptions, Path, SaveOptions
-from apr.model.reader import Reader
-from apr.model.source import Source
 from apr.storage.base import Bytes, MemoryStorage
 from apr.storage.sinks import Destination, MemorySink
+from apr.tensors.arrays import tensors_of
+from apr.tensors.info import ModelInfo
+from apr.tensors.loading import load_all
+from apr.tensors.options import Access, OpenOptions, Path, SaveOptions
+from apr.tensors.reader import Reader
+from apr.tensors.source import Source
 
 Readable = Path | IO[bytes]
 Value = TypeVar("Value")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from apr.constants import MAX_SHARDS
 from apr.errors import LimitError
-from apr.model.source import Tensor
+from apr.tensors.source import Tensor
 
 _PREFIXES = "KMGT"
 

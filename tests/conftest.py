@@ -27,7 +27,7 @@ def quick_passwords(monkeypatch):
 def small_chunks(monkeypatch):
     """Small tensors then span many chunks, and threads share them."""
     monkeypatch.setattr("apr.container.writing.CHUNK_TARGET", 512)
-    monkeypatch.setattr("apr.model.job._BYTES_WORTH_A_THREAD", 1)
+    monkeypatch.setattr("apr.tensors.job._BYTES_WORTH_A_THREAD", 1)
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from apr.conversion.gguf.files import CONFIG, Settings
 from apr.errors import FormatError, UnsupportedError
 from apr.formats.gguf.values import Keys, Kind, lookup, typed
+from apr.formats.huggingface.config import CONFIG, Settings
 
 DIVISORS = "rope_freqs.weight"
 

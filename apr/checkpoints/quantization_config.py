@@ -5,7 +5,7 @@ import re
 from apr.constants import MAX_METADATA_SIZE
 from apr.errors import AprError, QuantizationError
 from apr.metadata.values import parse_json
-from apr.model.source import Source
+from apr.tensors.source import Source
 
 _SCALE = re.compile(r"(^|[._])(weight_scale(_inv)?|scale_weight|scales?)$")
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
+from apr.byte_sizes import format_size
 from apr.cli.output import progress_bar, say, say_json, say_table, shape_text
 from apr.cli.reading import (
     EXISTING_FILE,
@@ -18,15 +19,14 @@ from apr.cli.reading import (
     read_password,
     reading_flags,
 )
-from apr.container.shards import SHARD_NAME
+from apr.container.shards.links import SHARD_NAME
 from apr.conversion.convert import convert_source
-from apr.conversion.plan import Planner
 from apr.conversion.report import Report
-from apr.conversion.sizes import format_size
 from apr.conversion.summary import summary
 from apr.conversion.targets import LAYOUTS, format_of
 from apr.errors import needs_extra
-from apr.model.options import SaveOptions
+from apr.planning.plan import Planner
+from apr.tensors.options import SaveOptions
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

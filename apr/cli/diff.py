@@ -8,8 +8,8 @@ import click
 
 from apr.cli.output import progress_bar, say, say_json, say_table, shape_text
 from apr.cli.reading import Reading, json_flag, reading_flags
-from apr.conversion.diff import Comparison, Difference, compare
-from apr.model.job import Job
+from apr.evaluation.diff import Comparison, Difference, compare
+from apr.tensors.job import Job
 
 
 @click.command(short_help="Compare two models, tensor by tensor.")

@@ -16,8 +16,8 @@ from apr.container.plain import edit_plain
 from apr.errors import UnsupportedError
 from apr.formats.gguf.header import KEYS_FILE, read_keys
 from apr.metadata.core import Metadata, stamped
-from apr.model.source import Source
 from apr.security.keys import SigningKey
+from apr.tensors.source import Source
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class Editing:
         elif self.signer:
             raise ValueError(f"{path}: the {source.format} layout cannot hold a signature")
         else:
-            from apr.formats.apr1 import edit_apr1
-            from apr.formats.v2.writing import edit_v2
+            from apr.formats.aprender.apr1 import edit_apr1
+            from apr.formats.aprender.v2.writing import edit_v2
 
             (edit_apr1 if source.format == "apr1" else edit_v2)(path, access, metadata)
         signer = self.signer.public_key.fingerprint if self.signer else None

@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
+from apr.byte_sizes import format_size
 from apr.cli.output import say, say_fields, say_json, say_table, shape_text
 from apr.cli.reading import Reading, json_flag, reading_flags
 from apr.constants import ModelType, model_type_name
-from apr.conversion.sizes import format_size
 from apr.metadata.summary import describe
-from apr.model.info import ModelInfo
+from apr.tensors.info import ModelInfo
 
 _FILES_SHOWN = 20
 

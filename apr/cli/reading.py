@@ -10,12 +10,12 @@ from typing import Any
 
 import click
 
+from apr.byte_sizes import parse_size
 from apr.cli.output import clear_below
-from apr.conversion.sizes import parse_size
 from apr.formats.detect import open_source
-from apr.model.options import Access
-from apr.model.source import Source
 from apr.security.keys import Keyring
+from apr.tensors.options import Access
+from apr.tensors.source import Source
 
 Command = Callable[..., Any]
 

@@ -4,12 +4,12 @@ from contextlib import closing
 
 import click
 
+from apr.byte_sizes import format_size
 from apr.cli.inspect import info_as_json, signature_text
 from apr.cli.output import progress_bar, say, say_fields, say_json
 from apr.cli.reading import Reading, json_flag, reading_flags
-from apr.conversion.sizes import format_size
 from apr.errors import AprError
-from apr.model.job import Job
+from apr.tensors.job import Job
 
 
 @click.command(short_help="Check every byte of a model, and who signed it.")

@@ -9,9 +9,9 @@ from apr.container.codecs import Codec
 from apr.container.front import Front, damaged
 from apr.container.records import record_format
 from apr.errors import FormatError, located
-from apr.model.job import Job, Task
 from apr.storage.base import Storage
 from apr.storage.scratch import Scratch
+from apr.tensors.job import Job, Task
 
 
 def audit(files: Sequence[tuple[Front, ChunkFile]], job: Job) -> None:

@@ -14,9 +14,9 @@ from apr.container.codecs import Codec, decompress
 from apr.container.front import Placed, damaged
 from apr.container.records import Record, digest_of, record_format
 from apr.errors import AprError, ChecksumError, DecryptionError, SignatureError
-from apr.model.data import Data
 from apr.storage.base import Storage
 from apr.storage.scratch import Scratch
+from apr.tensors.data import Data
 
 if TYPE_CHECKING:
     from apr.security.encryption import FileKey

@@ -16,12 +16,12 @@ from apr.container.writing import StreamedFile
 from apr.errors import DecryptionError, located
 from apr.metadata.core import Metadata
 from apr.metadata.values import pack_map
-from apr.model.job import Job
-from apr.model.options import Access
 from apr.security.keys import SigningKey
 from apr.security.signing import refuse_breaking
 from apr.storage.local import LocalFile
 from apr.storage.sinks import AtomicFile, Sink
+from apr.tensors.job import Job
+from apr.tensors.options import Access
 
 
 def edit_streamed(

@@ -25,11 +25,11 @@ from apr.container.records import record_format
 from apr.container.table import Entry, parse_table
 from apr.errors import ChecksumError, FormatError, UnsupportedError, check_limit, wrong_length
 from apr.metadata.values import unpack_map
-from apr.model.info import Header
 from apr.security.keys import Keyring, SigningKey
 from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature
 from apr.storage.base import Bytes, Storage
 from apr.storage.pages import round_up
+from apr.tensors.info import Header
 
 if TYPE_CHECKING:
     from apr.security.encryption import FileKey, KeyBlock

@@ -8,11 +8,11 @@ from apr.container.front import Description, Sealing, build_front, front_size
 from apr.container.payload import Item, PayloadWriter
 from apr.container.table import Entry, pack_table
 from apr.container.writing import finish
-from apr.model.data import StoredData
-from apr.model.job import Job
-from apr.model.target import write_parts
 from apr.storage.local import LocalFile
 from apr.storage.sinks import AtomicFile
+from apr.tensors.data import StoredData
+from apr.tensors.job import Job
+from apr.tensors.target import write_parts
 
 _FRONT_RESERVED = MIB
 _WORTH_COMPACTING = 64 * MIB

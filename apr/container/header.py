@@ -16,7 +16,7 @@ from apr.constants import (
 )
 from apr.errors import FormatError, UnsupportedError, check_limit
 from apr.metadata.core import Metadata
-from apr.model.info import Header
+from apr.tensors.info import Header
 
 _HEADER = struct.Struct("<4sBBHIIIBBBBQ")
 _RESERVED_FLAG = 0x80

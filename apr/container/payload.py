@@ -12,12 +12,12 @@ from apr.container.front import Sealing
 from apr.container.records import Record, digest_of, record_format
 from apr.container.table import Entry
 from apr.dtypes import DTYPES
-from apr.model.data import Data
-from apr.model.job import Job, Task
 from apr.storage.base import Bytes
 from apr.storage.pages import round_up
 from apr.storage.scratch import Scratch
 from apr.storage.sinks import Sink
+from apr.tensors.data import Data
+from apr.tensors.job import Job, Task
 
 
 class Item(NamedTuple):

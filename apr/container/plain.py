@@ -8,21 +8,21 @@ from functools import partial
 from apr.constants import HEADER_SIZE, MAX_UNCOMPRESSED_SIZE, PLAIN_VERSION, Compression, Flags
 from apr.container.front import trailer_size
 from apr.container.header import metadata_flags, pack_header, parse_header
-from apr.container.whole import FileChecksum, check_length, compress, decompress, whole_of
+from apr.container.unchunked import FileChecksum, check_length, compress, decompress, whole_of
 from apr.errors import check_limit, located
 from apr.metadata.core import Metadata
 from apr.metadata.values import pack_map, unpack_map
-from apr.model.data import Data, in_memory
-from apr.model.info import Envelope, Header
-from apr.model.job import Job
-from apr.model.options import Access, SaveOptions, given
-from apr.model.source import Source
-from apr.model.target import FlatTarget, Part, write_parts
 from apr.security.keys import Keyring, Protection, SigningKey
 from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature, refuse_breaking, sign
 from apr.storage.base import Bytes, MemoryStorage, Storage
 from apr.storage.local import LocalFile
 from apr.storage.sinks import AtomicFile
+from apr.tensors.data import Data, in_memory
+from apr.tensors.info import Envelope, Header
+from apr.tensors.job import Job
+from apr.tensors.options import Access, SaveOptions, given
+from apr.tensors.source import Source
+from apr.tensors.target import FlatTarget, Part, write_parts
 
 # Compression and encryption can add a little.
 _LARGEST_STORED = MAX_UNCOMPRESSED_SIZE + MAX_UNCOMPRESSED_SIZE // 64

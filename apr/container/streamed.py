@@ -6,14 +6,14 @@ from functools import partial
 from apr.container.audit import audit
 from apr.container.chunks import ChunkedData, ChunkFile
 from apr.container.front import Front, read_front
-from apr.container.shards import open_shard_file, parse_links, read_shard_front, refuse_lone_shard
+from apr.container.shards.links import open_shard_file, parse_links, read_shard_front, refuse_lone_shard
 from apr.errors import FormatError, located
 from apr.metadata.core import Metadata
-from apr.model.data import Data
-from apr.model.info import Envelope
-from apr.model.options import Access
-from apr.model.source import Source, Tensor
 from apr.storage.base import Storage
+from apr.tensors.data import Data
+from apr.tensors.info import Envelope
+from apr.tensors.options import Access
+from apr.tensors.source import Source, Tensor
 
 
 def open_streamed(storage: Storage, access: Access) -> Source:

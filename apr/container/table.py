@@ -7,8 +7,8 @@ import msgspec
 from apr.constants import MAX_CHUNK_SIZE, MAX_DEPTH, MAX_DIMENSIONS, MAX_ENTRIES, MAX_TABLE_SIZE
 from apr.dtypes import DTYPES
 from apr.errors import AprError, FormatError, LimitError, check_limit, located
-from apr.model.names import check_name, check_paths
-from apr.model.source import check_shape
+from apr.tensors.names import check_name, check_paths
+from apr.tensors.source import check_shape
 
 _LARGEST_PLAIN_SHAPE = 5 + 9 * MAX_DIMENSIONS  # in MessagePack's longest spelling
 

@@ -2,17 +2,17 @@
 
 from contextlib import nullcontext
 
+from apr.byte_sizes import parse_size
 from apr.container.front import Sealing
+from apr.container.shards.cleanup import replacing
 from apr.container.writing import StreamedFile, describe, items_of, new_sealing
-from apr.conversion.leftovers import replacing
-from apr.conversion.sizes import parse_size
 from apr.conversion.targets import DEPEND_ON_FORMAT
-from apr.model.job import Job
-from apr.model.options import SaveOptions
-from apr.model.source import Source
-from apr.model.target import Target
 from apr.security.keys import Protection
 from apr.storage.sinks import Destination, open_sink
+from apr.tensors.job import Job
+from apr.tensors.options import SaveOptions
+from apr.tensors.source import Source
+from apr.tensors.target import Target
 
 _SHARD_SIZE_ON_A_CLUSTER = "2GB"
 
@@ -39,7 +39,7 @@ class StreamedTarget(Target):
     def size(self, source: Source) -> int | None:
         sealing = new_sealing(self.compression(source), self.protection)
         if self.shard_size:
-            from apr.conversion.sharding import ShardedModel
+            from apr.container.shards.writing import ShardedModel
 
             return ShardedModel(source, sealing, self.shard_size).size(self.destination_name)
         return _single_file(source, sealing).size
@@ -47,7 +47,7 @@ class StreamedTarget(Target):
     def write(self, source: Source, destination: Destination, job: Job) -> int:
         sealing = new_sealing(self.compression(source), self.protection)
         if self.shard_size:
-            from apr.conversion.sharding import ShardedModel
+            from apr.container.shards.writing import ShardedModel
 
             if not isinstance(destination, str):
                 raise ValueError("shards are several files, so they need a path")

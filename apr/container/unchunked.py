@@ -9,10 +9,10 @@ from apr.constants import CRC_SIZE, MAX_UNCOMPRESSED_SIZE, MIB, Compression
 from apr.container import codecs
 from apr.container.front import damaged
 from apr.errors import FormatError, located, wrong_length
-from apr.model.data import Data, StoredData
-from apr.model.job import Job, Task
 from apr.storage.base import Bytes, Storage
 from apr.storage.pages import allocate
+from apr.tensors.data import Data, StoredData
+from apr.tensors.job import Job, Task
 
 U32 = struct.Struct("<I")
 _ZSTD_LEVELS = {Compression.ZSTD: 3, Compression.ZSTD_MAX: 19}

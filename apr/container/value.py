@@ -5,11 +5,11 @@ from typing import Any
 
 from apr.constants import MAX_UNCOMPRESSED_SIZE, ModelType, model_type_name
 from apr.container import bincode
-from apr.container.whole import whole_of
+from apr.container.unchunked import whole_of
 from apr.errors import ModelTypeError, check_limit, located
-from apr.model.data import Data, in_memory
-from apr.model.source import Source
 from apr.storage.base import Bytes
+from apr.tensors.data import Data, in_memory
+from apr.tensors.source import Source
 
 
 def _declared_type(kind: object) -> int | None:

@@ -9,16 +9,16 @@ from apr.container.chunks import ChunkedData
 from apr.container.front import Description, Sealing, build_front, front_size, trailer_size
 from apr.container.header import metadata_flags
 from apr.container.payload import Item, PayloadWriter, keeps_chunks, uncompressed_size
-from apr.container.shards import ShardLink
+from apr.container.shards.links import ShardLink
 from apr.container.table import Entry, pack_table
 from apr.dtypes import DTYPES
 from apr.metadata.values import pack_map
-from apr.model.data import Data
-from apr.model.job import Job
-from apr.model.source import Source, Tensor
 from apr.security.keys import Protection
 from apr.security.signing import sign
 from apr.storage.sinks import Sink
+from apr.tensors.data import Data
+from apr.tensors.job import Job
+from apr.tensors.source import Source, Tensor
 
 
 class Written(NamedTuple):

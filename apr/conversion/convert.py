@@ -7,19 +7,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from apr.container.header import MAX_QUALITY_SCORE
-from apr.conversion.plan import Planner
 from apr.conversion.report import Report
 from apr.conversion.targets import choose_target
 from apr.errors import DecryptionError, LimitError, located
 from apr.metadata.core import Metadata, stamped
 from apr.metadata.values import check_value
-from apr.model.data import Data, in_memory, whole
-from apr.model.job import Job
-from apr.model.names import check_paths
-from apr.model.options import SaveOptions, check_keywords, given, mapping_option
-from apr.model.source import Source
+from apr.planning.plan import Planner
 from apr.storage.local import LocalFile
 from apr.storage.sinks import Destination
+from apr.tensors.data import Data, in_memory, whole
+from apr.tensors.job import Job
+from apr.tensors.names import check_paths
+from apr.tensors.options import SaveOptions, check_keywords, given, mapping_option
+from apr.tensors.source import Source
 
 
 def convert_source(

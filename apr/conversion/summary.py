@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from apr.byte_sizes import format_size
 from apr.conversion.report import Report, TensorReport
-from apr.conversion.sizes import format_size
 
 _NAMES_SHOWN = 2
 

@@ -4,22 +4,22 @@ import os
 from importlib import import_module
 
 from apr.constants import Compression
-from apr.conversion.plan import KEEP, parse_overrides
 from apr.dtypes import KERNEL_FLOATS
-from apr.model.options import SaveOptions, given, parse_compression
-from apr.model.source import Source
-from apr.model.target import Target
+from apr.planning.plan import KEEP, parse_overrides
 from apr.storage.sinks import Destination
+from apr.tensors.options import SaveOptions, given, parse_compression
+from apr.tensors.source import Source
+from apr.tensors.target import Target
 
 # Each format is imported only when it is written.
 _TARGETS = {
-    "streamed": "apr.conversion.streamed:StreamedTarget",
+    "streamed": "apr.container.target:StreamedTarget",
     "plain": "apr.container.plain:PlainTarget",
-    "apr1": "apr.formats.apr1:Apr1Target",
-    "v2": "apr.formats.v2.writing:V2Target",
-    "gguf": "apr.conversion.gguf.export:GgufTarget",
-    "safetensors": "apr.formats.safetensors:SafetensorsTarget",
-    "folder": "apr.conversion.folder:FolderTarget",
+    "apr1": "apr.formats.aprender.apr1:Apr1Target",
+    "v2": "apr.formats.aprender.v2.writing:V2Target",
+    "gguf": "apr.formats.gguf.target:GgufTarget",
+    "safetensors": "apr.formats.huggingface.safetensors:SafetensorsTarget",
+    "folder": "apr.formats.huggingface.target:FolderTarget",
 }
 LAYOUTS = ("streamed", "plain", "apr1", "v2")
 _EXTENSIONS = {".apr": "apr", ".gguf": "gguf", ".safetensors": "safetensors"}

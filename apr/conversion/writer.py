@@ -10,26 +10,26 @@ from typing import Any, Self, Unpack
 
 from apr.constants import MAX_ENTRIES
 from apr.container.growing import GrowingFile
+from apr.container.shards.cleanup import replacing
 from apr.container.streamed import open_streamed
+from apr.container.target import StreamedTarget
 from apr.container.writing import describe, items_of, new_sealing
 from apr.conversion.convert import attachment, convert_source, described
-from apr.conversion.leftovers import replacing
-from apr.conversion.plan import Planner
 from apr.conversion.report import Report, TensorReport, warn_of
-from apr.conversion.streamed import StreamedTarget
 from apr.conversion.targets import choose_target, format_of
 from apr.dtypes import DTYPES
 from apr.errors import check_limit
 from apr.metadata.values import check_value
-from apr.model.arrays import Array, tensor_of
-from apr.model.data import Data, in_memory
-from apr.model.job import Job
-from apr.model.names import PathSet
-from apr.model.options import Access, Path, SaveOptions, check_keywords, given
-from apr.model.source import Source, Tensor
+from apr.planning.plan import Planner
 from apr.security.keys import Identity, Keyring
 from apr.storage.local import LocalFile
 from apr.storage.staging import Claim, claim, naming
+from apr.tensors.arrays import Array, tensor_of
+from apr.tensors.data import Data, in_memory
+from apr.tensors.job import Job
+from apr.tensors.names import PathSet
+from apr.tensors.options import Access, Path, SaveOptions, check_keywords, given
+from apr.tensors.source import Source, Tensor
 
 _WRITTEN = in_memory(b"")  # stands for a tensor's bytes, so that the caller's array can be freed
 

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from apr.constants import CHUNK_TARGET
 from apr.dtypes import DTYPES
-from apr.model.data import Data
-from apr.model.job import Job, Task
-from apr.model.recoded import recoded
-from apr.model.source import Source, Tensor
 from apr.quant.arrays import numpy_dtype
+from apr.tensors.data import Data
+from apr.tensors.job import Job, Task
+from apr.tensors.recoded import recoded
+from apr.tensors.source import Source, Tensor
 
 _PIECE = 1 << 17  # elements: a whole number of every type's blocks
 

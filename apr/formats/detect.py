@@ -9,10 +9,10 @@ from typing import IO
 
 from apr.constants import HEADER_SIZE, MAGIC, PLAIN_VERSION
 from apr.errors import FormatError, UnsupportedError, located
-from apr.model.options import Access, Path
-from apr.model.source import Source
 from apr.storage.base import Storage
 from apr.storage.local import LocalFile
+from apr.tensors.options import Access, Path
+from apr.tensors.source import Source
 
 Origin = Path | IO[bytes] | Storage
 Opener = Callable[[Storage, Access], Source]
@@ -23,12 +23,12 @@ _START_SIZE = 64
 _OPENERS = {
     "streamed": "apr.container.streamed:open_streamed",
     "plain": "apr.container.plain:open_plain",
-    "apr1": "apr.formats.apr1:open_apr1",
-    "v2": "apr.formats.v2.reading:open_v2",
+    "apr1": "apr.formats.aprender.apr1:open_apr1",
+    "v2": "apr.formats.aprender.v2.reading:open_v2",
     "gguf": "apr.formats.gguf:open_gguf",
-    "safetensors": "apr.formats.safetensors:open_safetensors",
+    "safetensors": "apr.formats.huggingface.safetensors:open_safetensors",
     "zip": "apr.formats.npz:open_zip",
-    "pytorch": "apr.formats.pytorch:open_checkpoint",
+    "pytorch": "apr.formats.huggingface.pytorch:open_checkpoint",
 }
 
 _UNREADABLE = {
@@ -51,13 +51,13 @@ def open_source(origin: Origin, access: Access) -> Source:
     if isinstance(origin, str | os.PathLike):
         path, name = os.fsdecode(origin), None
         if path.startswith("hf://"):
-            from apr.formats.hub import fetch
+            from apr.formats.huggingface.hub import fetch
 
             with located(path):
                 access.keys.check_protection(signed=path.endswith(".apr"), encrypted=path.endswith(".apr"))
                 path, name = fetch(path)
         if os.path.isdir(path):
-            from apr.formats.folder import open_folder
+            from apr.formats.huggingface.folder import open_folder
 
             with located(os.fsdecode(origin)):
                 return _admitted(open_folder(path, access, name), access)
@@ -104,7 +104,7 @@ def _admitted(source: Source, access: Access) -> Source:
 
 def _kind_of(start: bytes, name: str) -> str:
     if start.startswith((b"APR2\2\0", b"APRN\2\0")):  # Early v2, unless its header's CRC32 says otherwise.
-        from apr.formats.v2.header import has_good_crc
+        from apr.formats.aprender.v2.header import has_good_crc
 
         if has_good_crc(start):
             return "v2"

@@ -12,14 +12,14 @@ import numpy as np
 
 from apr.constants import MAX_ENTRIES
 from apr.errors import AprError, FormatError, UnsupportedError, check_limit, located
-from apr.model.arrays import ArrayData
-from apr.model.data import Data
-from apr.model.info import Envelope
-from apr.model.names import check_name
-from apr.model.options import Access
-from apr.model.source import Source, Tensor, check_shape
 from apr.quant.arrays import dtype_of
 from apr.storage.base import Storage, StorageFile
+from apr.tensors.arrays import ArrayData
+from apr.tensors.data import Data
+from apr.tensors.info import Envelope
+from apr.tensors.names import check_name
+from apr.tensors.options import Access
+from apr.tensors.source import Source, Tensor, check_shape
 
 _ARRAYS_KEPT = 2
 
@@ -80,7 +80,7 @@ def open_zip(storage: Storage, access: Access) -> Source:
     with _as_format_error():
         members = archive.zip.infolist()
     if any(member.filename.endswith("data.pkl") for member in members):
-        from apr.formats.pytorch import open_checkpoint
+        from apr.formats.huggingface.pytorch import open_checkpoint
 
         return open_checkpoint(storage, access)
     check_limit("the number of tensors", len(members), MAX_ENTRIES)

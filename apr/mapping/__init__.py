@@ -1,1 +1,1 @@
-"""Between Hugging Face models and the GGUF files that llama.cpp runs."""
+"""The map stage: each tensor's role, and its name and row order in the output format."""

@@ -3,17 +3,17 @@
 from array import array
 from typing import Any
 
-from apr.conversion.gguf import weights
-from apr.conversion.gguf.architectures import CONTEXT, HEAD, VOCABULARY
-from apr.conversion.gguf.config import find_architecture, read_sizes, size_keys
-from apr.conversion.gguf.files import CONFIG, Files
-from apr.conversion.gguf.rope import DIVISORS, export_rope
-from apr.conversion.gguf.tokenizer import tokenizer_keys
+from apr.architectures.rope import DIVISORS, export_rope
+from apr.architectures.rules import CONTEXT, HEAD, VOCABULARY
 from apr.errors import UnsupportedError
 from apr.formats.gguf.types import BY_NAME
 from apr.formats.gguf.values import Keys, Kind, typed
-from apr.model.data import in_memory
-from apr.model.source import Source, Tensor
+from apr.formats.huggingface.config import CONFIG, Files
+from apr.mapping import weights
+from apr.mapping.hyperparameters import find_architecture, read_sizes, size_keys
+from apr.tensors.data import in_memory
+from apr.tensors.source import Source, Tensor
+from apr.tokenizers.export import tokenizer_keys
 
 
 def export_model(

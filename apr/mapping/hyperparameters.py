@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from apr.conversion.gguf.architectures import (
+from apr.architectures.rules import (
     ARCHITECTURES,
     CONTEXT,
     EPSILON,
@@ -15,9 +15,9 @@ from apr.conversion.gguf.architectures import (
     WIDTH,
     Architecture,
 )
-from apr.conversion.gguf.files import CONFIG, Settings
 from apr.errors import FormatError, UnsupportedError
 from apr.formats.gguf.values import Keys, Kind, lookup, typed
+from apr.formats.huggingface.config import CONFIG, Settings
 
 _FRACTIONS = (EPSILON, RMS_EPSILON)
 _VALUE_HEAD = "attention.value_length"

@@ -5,8 +5,8 @@ from array import array
 from dataclasses import replace
 from typing import Any
 
-from apr.conversion.gguf import weights
-from apr.conversion.gguf.architectures import (
+from apr.architectures.rope import DIVISORS, Rope, restore_rope
+from apr.architectures.rules import (
     ARCHITECTURES,
     CONTEXT,
     HEAD,
@@ -15,16 +15,16 @@ from apr.conversion.gguf.architectures import (
     VOCABULARY,
     Architecture,
 )
-from apr.conversion.gguf.config import restore_sizes
-from apr.conversion.gguf.files import CONFIG
-from apr.conversion.gguf.restore_tokenizer import restore_tokenizer
-from apr.conversion.gguf.rope import DIVISORS, Rope, restore_rope
 from apr.errors import FormatError, UnsupportedError, located
 from apr.formats.gguf.header import KEYS_FILE, read_keys
 from apr.formats.gguf.metadata import RETYPED, with_metadata
 from apr.formats.gguf.values import Keys, lookup
-from apr.model.data import in_memory
-from apr.model.source import Source, Tensor
+from apr.formats.huggingface.config import CONFIG
+from apr.mapping import weights
+from apr.mapping.hyperparameters import restore_sizes
+from apr.tensors.data import in_memory
+from apr.tensors.source import Source, Tensor
+from apr.tokenizers.restore import restore_tokenizer
 
 
 def to_hugging_face(source: Source) -> Source:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from apr.conversion.gguf.architectures import (
+from apr.architectures.rules import (
     HEAD,
     HF_OUTPUT,
     LAYERS,
@@ -15,10 +15,10 @@ from apr.conversion.gguf.architectures import (
     Architecture,
     Module,
 )
-from apr.conversion.gguf.transforms import Transposer, deinterleaved, interleaved
 from apr.errors import FormatError, UnsupportedError, located
-from apr.model.recoded import recoded
-from apr.model.source import Source, Tensor
+from apr.tensors.ops import Transposer, deinterleaved, interleaved
+from apr.tensors.recoded import recoded
+from apr.tensors.source import Source, Tensor
 
 Sizes = Mapping[str, Any]
 

@@ -6,12 +6,12 @@ from array import array
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from apr.conversion.gguf.architectures import EMBEDDING, gguf_weight
+from apr.architectures.rules import EMBEDDING, gguf_weight
 from apr.errors import FormatError, located
 from apr.formats.gguf.header import MAGIC, Contents, read_contents
 from apr.formats.gguf.values import Keys, Kind, lookup, typed
-from apr.model.source import Source, Tensor
 from apr.storage.local import LocalFile
+from apr.tensors.source import Source, Tensor
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _LARGEST_FLOAT32 = 3.4e38

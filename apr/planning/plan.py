@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from apr.conversion.globs import Globs
-from apr.conversion.recipes import find_recipe, mix
+from apr.checkpoints.quantization_config import refuse_foreign_scheme
 from apr.conversion.report import TensorReport
-from apr.conversion.schemes import refuse_foreign_scheme
 from apr.conversion.summary import some
 from apr.dtypes import DTYPES, KERNEL_FLOATS, find_dtype, float_dtype
 from apr.errors import QuantizationError
-from apr.model.options import SaveOptions, mapping_option
-from apr.model.recoded import recoded
-from apr.model.source import Source, Tensor
-from apr.model.target import Target
+from apr.planning.globs import Globs
+from apr.planning.recipes import find_recipe, mix
+from apr.tensors.options import SaveOptions, mapping_option
+from apr.tensors.recoded import recoded
+from apr.tensors.source import Source, Tensor
+from apr.tensors.target import Target
 
 KEEP = "keep"
 _LEFT_BY_RECIPE = "the recipe leaves it, as llama-quantize does"
@@ -67,7 +67,7 @@ class Planner:
         notes = list(source.notes)
         importance: Mapping[str, bytes] = {}
         if self.imatrix is not None:
-            from apr.conversion.importance import read_importance
+            from apr.planning.importance import read_importance
 
             importance = read_importance(os.fspath(self.imatrix), source)
 

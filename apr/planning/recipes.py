@@ -4,7 +4,7 @@ import re
 from collections.abc import Container
 from typing import NamedTuple
 
-from apr.model.source import Source
+from apr.tensors.source import Source
 
 
 class Recipe(NamedTuple):

@@ -1,1 +1,1 @@
-"""The source interface that every format opens as, and what reads from it."""
+"""A model as lazy tensors: what every format opens as, the operations on it, and what reads from it."""

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from apr.model.data import Data
-from apr.model.names import check_name
-from apr.model.source import Tensor
 from apr.quant.arrays import dtype_of
 from apr.quant.tensor import QuantizedTensor
+from apr.tensors.data import Data
+from apr.tensors.names import check_name
+from apr.tensors.source import Tensor
 
 Array = NDArray[Any] | QuantizedTensor
 

@@ -8,14 +8,14 @@ import numpy as np
 from apr.constants import KIB
 from apr.dtypes import DTYPES, DType
 from apr.errors import located
-from apr.model.arrays import Array
-from apr.model.data import Data
-from apr.model.job import Job, Task
-from apr.model.recoded import recoded
-from apr.model.source import Source, Tensor
 from apr.quant.arrays import numpy_dtype
 from apr.quant.tensor import QuantizedTensor
 from apr.storage.pages import allocate
+from apr.tensors.arrays import Array
+from apr.tensors.data import Data
+from apr.tensors.job import Job, Task
+from apr.tensors.recoded import recoded
+from apr.tensors.source import Source, Tensor
 
 _SMALL = 64 * KIB
 _WORTH_HUGE_PAGES = 2048 * KIB

@@ -7,10 +7,10 @@ from typing import Any
 
 from apr import _kernels
 from apr.constants import CHUNK_TARGET
-from apr.model.data import Data
-from apr.model.source import Tensor
 from apr.storage.pages import allocate
 from apr.storage.scratch import Scratch
+from apr.tensors.data import Data
+from apr.tensors.source import Tensor
 
 
 class _Grouped(Data):

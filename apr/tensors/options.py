@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from apr.constants import Compression
 from apr.metadata.core import Metadata
-from apr.model.job import Job, Progress
 from apr.security.keys import Identity, Keyring, Recipient, SigningKey, VerifyingKey
 from apr.storage.base import Bytes
+from apr.tensors.job import Job, Progress
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

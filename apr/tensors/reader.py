@@ -8,11 +8,11 @@ from numpy.typing import DTypeLike
 
 from apr.dtypes import float_dtype
 from apr.metadata.core import Metadata
-from apr.model.arrays import Array
-from apr.model.info import ModelInfo
-from apr.model.loading import fulfil, request_for
-from apr.model.options import Access
-from apr.model.source import Source, Tensor
+from apr.tensors.arrays import Array
+from apr.tensors.info import ModelInfo
+from apr.tensors.loading import fulfil, request_for
+from apr.tensors.options import Access
+from apr.tensors.source import Source, Tensor
 
 
 class Reader(Mapping[str, Array]):

@@ -3,10 +3,10 @@
 from apr.constants import CHUNK_TARGET
 from apr.dtypes import DTYPES
 from apr.errors import QuantizationError, located
-from apr.model.data import Data
-from apr.model.source import Tensor
 from apr.quant.recode import recode
 from apr.storage.scratch import Scratch
+from apr.tensors.data import Data
+from apr.tensors.source import Tensor
 
 
 def recoded(tensor: Tensor, dtype: str, place: str, importance: bytes | None = None) -> Tensor:

@@ -9,11 +9,11 @@ from apr.constants import GIB, MAX_DIMENSIONS, MAX_ELEMENTS, MAX_EXPANSION, Mode
 from apr.dtypes import DTYPES, DType
 from apr.errors import DecryptionError, FormatError, LimitError, UnsupportedError, check_limit
 from apr.metadata.core import Metadata
-from apr.model.data import Data
-from apr.model.info import Envelope, ModelInfo, TensorInfo
-from apr.model.job import Job, Task
 from apr.storage.base import Storage
 from apr.storage.scratch import Scratch
+from apr.tensors.data import Data
+from apr.tensors.info import Envelope, ModelInfo, TensorInfo
+from apr.tensors.job import Job, Task
 
 
 class Tensor(NamedTuple):

@@ -7,11 +7,11 @@ from typing import ClassVar
 
 from apr import _kernels
 from apr.constants import CRC_SIZE, Compression
-from apr.model.data import Data, in_memory
-from apr.model.job import Job, Task
-from apr.model.options import SaveOptions, given, is_on, parse_compression
-from apr.model.source import Source, Tensor
 from apr.storage.sinks import Destination, Sink, open_sink
+from apr.tensors.data import Data, in_memory
+from apr.tensors.job import Job, Task
+from apr.tensors.options import SaveOptions, given, is_on, parse_compression
+from apr.tensors.source import Source, Tensor
 
 Part = bytes | Data
 

@@ -5,8 +5,10 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from apr.conversion.gguf.files import Files, Settings
-from apr.conversion.gguf.tokenizer_files import (
+from apr.errors import FormatError, UnsupportedError
+from apr.formats.gguf.values import Keys, Kind, typed
+from apr.formats.huggingface.config import Files, Settings
+from apr.tokenizers.reading import (
     TOKENIZER,
     AddedToken,
     TokenizerConfig,
@@ -14,9 +16,7 @@ from apr.conversion.gguf.tokenizer_files import (
     read_vocabulary,
     steps_of,
 )
-from apr.conversion.gguf.vocabulary import PREFIX, SPECIAL_KEYS, TEMPLATE, TokenType, Vocabulary
-from apr.errors import FormatError, UnsupportedError
-from apr.formats.gguf.values import Keys, Kind, typed
+from apr.tokenizers.vocabulary import PREFIX, SPECIAL_KEYS, TEMPLATE, TokenType, Vocabulary
 
 # What the tokenizer classes of transformers assume.
 _USUAL_TOKENS = {"bos": ("<s>",), "eos": ("</s>", "<|endoftext|>"), "unk": ("<unk>",), "pad": ()}

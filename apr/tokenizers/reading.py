@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from apr.conversion.gguf.files import Files
-from apr.conversion.gguf.sentencepiece import MODEL_FILE, read_model
-from apr.conversion.gguf.vocabulary import RULES, SPACE, TokenType, Vocabulary
 from apr.errors import FormatError, UnsupportedError
+from apr.formats.huggingface.config import Files
+from apr.tokenizers.sentencepiece import MODEL_FILE, read_model
+from apr.tokenizers.vocabulary import RULES, SPACE, TokenType, Vocabulary
 
 TOKENIZER = "tokenizer.json"
 

@@ -4,7 +4,9 @@ import re
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
-from apr.conversion.gguf.vocabulary import (
+from apr.errors import FormatError, UnsupportedError
+from apr.formats.gguf.values import Keys, lookup
+from apr.tokenizers.vocabulary import (
     PREFIX,
     RULES,
     SPACE,
@@ -13,8 +15,6 @@ from apr.conversion.gguf.vocabulary import (
     WHOLE_WORD_RULES,
     TokenType,
 )
-from apr.errors import FormatError, UnsupportedError
-from apr.formats.gguf.values import Keys, lookup
 
 _SAME_RULES = {
     "llama3": "llama-bpe",

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from apr.conversion.gguf.vocabulary import TokenType, Vocabulary
 from apr.errors import FormatError, UnsupportedError
+from apr.tokenizers.vocabulary import TokenType, Vocabulary
 
 MODEL_FILE = "tokenizer.model"
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from apr.api import Readable
 from apr.errors import ModelTypeError, located
-from apr.model.options import Access, OpenOptions
-from apr.model.source import Source
+from apr.tensors.options import Access, OpenOptions
+from apr.tensors.source import Source
 from apr.torch.modules import Slot, place, tied_slots
 from apr.torch.state import open_tensors, read_weights
 from apr.torch.weight import QuantizedWeight

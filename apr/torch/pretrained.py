@@ -12,14 +12,14 @@ from typing import Any, Unpack
 import torch
 
 from apr.api import Readable
-from apr.conversion.gguf.files import CONFIG
-from apr.conversion.gguf.restore import to_hugging_face
 from apr.errors import AprError, FormatError, UnsupportedError, located, needs_extra
 from apr.formats.gguf.header import KEYS_FILE
+from apr.formats.huggingface.config import CONFIG
+from apr.mapping.restore import to_hugging_face
 from apr.metadata.values import parse_json
-from apr.model.names import check_path
-from apr.model.options import Access, OpenOptions
-from apr.model.source import Source
+from apr.tensors.names import check_path
+from apr.tensors.options import Access, OpenOptions
+from apr.tensors.source import Source
 from apr.torch.filling import listed
 from apr.torch.modules import place, tied_slots
 from apr.torch.state import float_type, open_tensors, read_weights

@@ -11,13 +11,13 @@ from apr.conversion.report import Report
 from apr.dtypes import DType, float_dtype
 from apr.errors import ModelTypeError
 from apr.formats.detect import open_source
-from apr.formats.pytorch import as_array
-from apr.model.arrays import Array
-from apr.model.loading import fulfil, load_all, request_for
-from apr.model.options import Access, OpenOptions, Path, SaveOptions
-from apr.model.source import Source
-from apr.quant.functions import dequantize
+from apr.formats.huggingface.pytorch import as_array
+from apr.quant.quantize import dequantize
 from apr.quant.tensor import QuantizedTensor
+from apr.tensors.arrays import Array
+from apr.tensors.loading import fulfil, load_all, request_for
+from apr.tensors.options import Access, OpenOptions, Path, SaveOptions
+from apr.tensors.source import Source
 from apr.torch.weight import QuantizedWeight, ReadOnlyWeight, as_tensor
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from apr.quant.functions import dequantize
+from apr.quant.quantize import dequantize
 from apr.quant.tensor import QuantizedTensor
 
 _aten = torch.ops.aten

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import apr
-from apr.conversion.recipes import RECIPES
+from apr.planning.recipes import RECIPES
 from tests import llamacpp
 from tests.hub import GPT2, SMOLLM_135M, model_folder
 from tests.llamacpp import PROSE

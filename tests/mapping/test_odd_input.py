@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 import apr
-from apr.conversion.gguf.export import GgufTarget
-from apr.conversion.gguf.restore import to_hugging_face
 from apr.formats.detect import open_source
-from apr.model.data import in_memory
-from apr.model.options import Access
+from apr.formats.gguf.target import GgufTarget
+from apr.mapping.restore import to_hugging_face
+from apr.tensors.data import in_memory
+from apr.tensors.options import Access
 from tests.tiny import BYTE_LEVEL, END, TEMPLATE, decoder, gpt2, tokenizer, write_folder
 
 ODD = [None, True, 0, -1, 1e-320, 0.5, 2**63, 1e38, math.nan, "", "x", [], [[]], [1], {}, {"type": []}]

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import apr
-from apr.conversion.gguf.restore_tokenizer import _merges_by_score
+from apr.tokenizers.restore import _merges_by_score
 from tests.tiny import END, TEMPLATE, Gguf, decoder, gpt2, random_weights, write_gguf
 
 

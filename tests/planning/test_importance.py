@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import apr
-from apr.conversion.importance import read_importance
-from apr.model.data import in_memory
-from apr.model.source import Source, Tensor
+from apr.planning.importance import read_importance
+from apr.tensors.data import in_memory
+from apr.tensors.source import Source, Tensor
 from tests.tiny import Gguf, decoder, write_folder, write_imatrix
 
 UP = "blk.0.ffn_up.weight"

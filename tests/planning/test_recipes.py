@@ -2,9 +2,9 @@
 
 import pytest
 
-from apr.conversion.recipes import find_recipe, mix
-from apr.model.data import in_memory
-from apr.model.source import Source, Tensor
+from apr.planning.recipes import find_recipe, mix
+from apr.tensors.data import in_memory
+from apr.tensors.source import Source, Tensor
 
 NAMINGS = {
     "gguf": ("token_embd", "output", "blk.{}.attn_v", "blk.{}.ffn_down", "blk.{}.attn_k"),

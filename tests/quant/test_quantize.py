@@ -27,7 +27,7 @@ VIEWS = {
 
 @pytest.fixture
 def small_slabs(monkeypatch):
-    monkeypatch.setattr("apr.quant.functions._SLAB", 1024)
+    monkeypatch.setattr("apr.quant.quantize._SLAB", 1024)
 
 
 @pytest.mark.parametrize("view", VIEWS)

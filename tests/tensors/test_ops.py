@@ -3,10 +3,10 @@ import pickle
 import numpy as np
 import pytest
 
-from apr.conversion.gguf.transforms import Transposer, deinterleaved, interleaved
-from apr.model.data import in_memory
-from apr.model.recoded import recoded
-from apr.model.source import Tensor
+from apr.tensors.data import in_memory
+from apr.tensors.ops import Transposer, deinterleaved, interleaved
+from apr.tensors.recoded import recoded
+from apr.tensors.source import Tensor
 
 VALUES = np.arange(24 * 40, dtype=np.float32).reshape(24, 40)
 STEPS = {

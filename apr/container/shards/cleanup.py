@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 
 from apr.constants import HEADER_SIZE
 from apr.container.front import read_raw_front
-from apr.container.shards import parse_links
+from apr.container.shards.links import parse_links
 from apr.errors import AprError
 from apr.metadata.values import unpack_map
 from apr.storage.local import LocalFile

@@ -8,8 +8,8 @@ from apr.constants import MAX_SHARDS, Flags
 from apr.container.front import Front, parse_front, read_raw_front
 from apr.container.records import digest_of
 from apr.errors import ChecksumError, FormatError, check_limit
-from apr.model.names import check_path
 from apr.storage.base import Storage
+from apr.tensors.names import check_path
 
 SHARD_MARK = "apr_shard"  # a key of a shard's metadata, which tells it from a model under any name
 SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.[^.]*|)")

@@ -13,15 +13,15 @@ from dataclasses import replace
 
 from apr.container.edit import rewrite
 from apr.container.front import Sealing
-from apr.container.shards import ShardLink, shard_name
+from apr.container.shards.cleanup import clear, listed_shards
+from apr.container.shards.links import ShardLink, shard_name
 from apr.container.streamed import open_head
 from apr.container.writing import StreamedFile
-from apr.conversion.leftovers import clear, listed_shards
-from apr.model.job import Job
-from apr.model.options import Access
 from apr.storage.local import LocalFile
 from apr.storage.sinks import AtomicFile
 from apr.storage.staging import inherit_access, naming, sync_folder
+from apr.tensors.job import Job
+from apr.tensors.options import Access
 
 
 def publish(

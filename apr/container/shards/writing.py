@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from apr.byte_sizes import split
 from apr.constants import ALIGNMENT, CHUNK_TARGET, KIB, Compression
 from apr.container.front import Description, Sealing
 from apr.container.payload import Item
 from apr.container.records import digest_of
-from apr.container.shards import SHARD_MARK, ShardLink, shard_name
+from apr.container.shards.cleanup import turn_at
+from apr.container.shards.links import SHARD_MARK, ShardLink, shard_name
+from apr.container.shards.publishing import publish
 from apr.container.writing import StreamedFile, describe, items_of
-from apr.conversion.leftovers import turn_at
-from apr.conversion.publishing import publish
-from apr.conversion.sizes import split
 from apr.metadata.core import Metadata
-from apr.model.job import Job
-from apr.model.names import check_path
-from apr.model.source import Source, Tensor
 from apr.storage.sinks import FileSink
 from apr.storage.staging import claim, naming
+from apr.tensors.job import Job
+from apr.tensors.names import check_path
+from apr.tensors.source import Source, Tensor
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

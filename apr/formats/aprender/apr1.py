@@ -17,7 +17,7 @@ from apr.constants import (
     MAX_UNCOMPRESSED_SIZE,
     Compression,
 )
-from apr.container.whole import (
+from apr.container.unchunked import (
     CheckedData,
     FileChecksum,
     check_length,
@@ -28,18 +28,24 @@ from apr.container.whole import (
 )
 from apr.dtypes import DTYPES, find_dtype, float_dtype
 from apr.errors import FormatError, LimitError, UnsupportedError, check_limit, located
-from apr.formats.json_metadata import checked_dict, from_object, read_object, to_object, without_extras
+from apr.formats.aprender.json_metadata import (
+    checked_dict,
+    from_object,
+    read_object,
+    to_object,
+    without_extras,
+)
 from apr.metadata.core import Metadata
-from apr.model.data import StoredData, in_memory
-from apr.model.info import Envelope
-from apr.model.job import Job
-from apr.model.names import check_name
-from apr.model.options import Access, SaveOptions, parse_compression
-from apr.model.source import Source, Tensor, check_shape
-from apr.model.target import FlatTarget, Part, size_of, write_parts
 from apr.storage.base import MemoryStorage, Storage
 from apr.storage.local import LocalFile
 from apr.storage.sinks import Destination, MemorySink, open_sink
+from apr.tensors.data import StoredData, in_memory
+from apr.tensors.info import Envelope
+from apr.tensors.job import Job
+from apr.tensors.names import check_name
+from apr.tensors.options import Access, SaveOptions, parse_compression
+from apr.tensors.source import Source, Tensor, check_shape
+from apr.tensors.target import FlatTarget, Part, size_of, write_parts
 
 MAGIC = b"APR1"
 WRAPPER_MAGIC = b"APR2"

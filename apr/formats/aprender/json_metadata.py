@@ -14,8 +14,8 @@ from apr.constants import MAX_METADATA_SIZE, ModelType
 from apr.errors import FormatError, check_limit
 from apr.metadata.core import Metadata
 from apr.metadata.values import check_stored, check_value, parse_json
-from apr.model.source import Source, Tensor
 from apr.storage.base import Storage
+from apr.tensors.source import Source, Tensor
 
 RESERVED = "__apr__"
 # aprender cannot mark a tensor, and a filterbank must never be quantized or cast.

@@ -3,11 +3,11 @@
 from apr.formats.gguf.header import KEYS_FILE, pack_keys, read_contents
 from apr.formats.gguf.metadata import metadata_of
 from apr.formats.gguf.split import join_splits
-from apr.model.data import in_memory
-from apr.model.info import Envelope
-from apr.model.options import Access
-from apr.model.source import Source
 from apr.storage.base import Storage
+from apr.tensors.data import in_memory
+from apr.tensors.info import Envelope
+from apr.tensors.options import Access
+from apr.tensors.source import Source
 
 
 def open_gguf(storage: Storage, access: Access) -> Source:

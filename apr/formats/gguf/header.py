@@ -8,9 +8,9 @@ from apr.constants import KIB, MAX_DIMENSIONS, MAX_ENTRIES, MAX_FRONT_SIZE, MAX_
 from apr.errors import FormatError, UnsupportedError, check_limit, located
 from apr.formats.gguf.types import BY_NAME, BY_NUMBER
 from apr.formats.gguf.values import ARRAY_START, LENGTH, SIZES, Keys, Kind, Value, lookup, pack_strings
-from apr.model.data import Data, StoredData
-from apr.model.source import Tensor, check_shape
 from apr.storage.base import MemoryStorage, Storage
+from apr.tensors.data import Data, StoredData
+from apr.tensors.source import Tensor, check_shape
 
 MAGIC = b"GGUF"
 KEYS_FILE = "metadata.gguf"

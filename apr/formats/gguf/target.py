@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from apr.architectures.rules import EMBEDDING
 from apr.constants import ModelType
-from apr.conversion.gguf.architectures import EMBEDDING
-from apr.conversion.gguf.files import CONFIG, Files
-from apr.conversion.recipes import RECIPES, find_recipe, is_quantizable
 from apr.errors import UnsupportedError, located
 from apr.formats.gguf.header import KEYS_FILE, lay_out, read_keys
 from apr.formats.gguf.metadata import RETYPED, with_metadata
 from apr.formats.gguf.types import BY_NAME
 from apr.formats.gguf.values import Keys, Kind, typed
-from apr.model.source import Source, Tensor
-from apr.model.target import FlatTarget, Part
+from apr.formats.huggingface.config import CONFIG, Files
+from apr.planning.recipes import RECIPES, find_recipe, is_quantizable
+from apr.tensors.source import Source, Tensor
+from apr.tensors.target import FlatTarget, Part
 
 _ARCHITECTURE = "general.architecture"
 _LONGEST_NAME, _MOST_DIMENSIONS = 63, 4
@@ -45,7 +45,7 @@ class GgufTarget(FlatTarget):
                     self._came_as = {name: tensor.dtype for name, tensor in tensors.items()}
                 files.used.add(KEYS_FILE)
             elif CONFIG in files.paths:
-                from apr.conversion.gguf.language_model import export_model
+                from apr.mapping.export import export_model
 
                 may_decode = bool(self.options.get("dtype") or self.options.get("quantize"))
                 self._keys, tensors = export_model(source, files, notes, may_decode=may_decode)
@@ -104,7 +104,7 @@ class GgufTarget(FlatTarget):
             if label in _FILE_TYPES:
                 keys["general.file_type"] = typed(Kind.U32, _FILE_TYPES[label])
         if changed and imatrix:
-            from apr.conversion.importance import provenance
+            from apr.planning.importance import provenance
 
             keys |= provenance(os.fspath(imatrix))
         with located(source.name):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from apr.constants import MAX_FRONT_SIZE
 from apr.errors import FormatError, check_limit
 from apr.metadata.values import parse_json
-from apr.model.data import Data
+from apr.tensors.data import Data
 
 Shape = TypeVar("Shape")
 

@@ -12,11 +12,11 @@ from apr.formats.detect import opener_of
 from apr.metadata.card import ModelCard
 from apr.metadata.core import Metadata
 from apr.metadata.values import parse_json
-from apr.model.data import Data, whole
-from apr.model.names import check_path
-from apr.model.options import Access
-from apr.model.source import Source, Tensor
 from apr.storage.local import LocalFile
+from apr.tensors.data import Data, whole
+from apr.tensors.names import check_path
+from apr.tensors.options import Access
+from apr.tensors.source import Source, Tensor
 
 # In order of preference: a folder often holds the same weights in several forms.
 WEIGHTS = (("model", ".safetensors"), ("pytorch_model", ".bin"))

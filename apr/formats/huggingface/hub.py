@@ -6,7 +6,7 @@ import os
 import re
 
 from apr.errors import FormatError, needs_extra
-from apr.formats.folder import ATTACHED, WEIGHTS
+from apr.formats.huggingface.folder import ATTACHED, WEIGHTS
 
 _ADDRESS = re.compile(
     r"hf://(?P<repo>[^/@]+(?:/[^/@]+)?)(?:@(?P<revision>refs/\w+/\w+|[^/]+))?(?:/(?P<file>.+))?/?"

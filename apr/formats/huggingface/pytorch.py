@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from apr.dtypes import BY_NUMPY_NAME
 from apr.errors import FormatError, UnsupportedError, needs_extra
-from apr.model.arrays import tensors_of
-from apr.model.options import Access
-from apr.model.source import Source
 from apr.quant.arrays import numpy_dtype
 from apr.storage.base import Storage, StorageFile
 from apr.storage.local import LocalFile
+from apr.tensors.arrays import tensors_of
+from apr.tensors.options import Access
+from apr.tensors.source import Source
 
 if TYPE_CHECKING:
     import torch

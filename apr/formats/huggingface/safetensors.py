@@ -12,12 +12,12 @@ from apr.dtypes import DTYPES, float_dtype
 from apr.errors import AprError, FormatError, LimitError, UnsupportedError, check_limit, located, wrong_length
 from apr.metadata.core import Metadata
 from apr.metadata.values import parse_json
-from apr.model.data import StoredData
-from apr.model.names import check_name
-from apr.model.options import Access
-from apr.model.source import Source, Tensor, check_shape
-from apr.model.target import FlatTarget, Part
 from apr.storage.base import Storage
+from apr.tensors.data import StoredData
+from apr.tensors.names import check_name
+from apr.tensors.options import Access
+from apr.tensors.source import Source, Tensor, check_shape
+from apr.tensors.target import FlatTarget, Part
 
 MAX_HEADER_SIZE = 100_000_000  # as in the safetensors library
 _LENGTH_SIZE = 8

@@ -7,17 +7,17 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from apr.conversion.sizes import parse_size, split
+from apr.byte_sizes import parse_size, split
 from apr.errors import UnsupportedError
-from apr.formats.folder import attachable
-from apr.formats.safetensors import header_notes, safetensors_parts, safetensors_type, strings_of
-from apr.model.data import in_memory
-from apr.model.job import Job
-from apr.model.names import check_paths
-from apr.model.source import Source, Tensor
-from apr.model.target import Part, Target, size_of, write_parts
+from apr.formats.huggingface.folder import attachable
+from apr.formats.huggingface.safetensors import header_notes, safetensors_parts, safetensors_type, strings_of
 from apr.storage.sinks import Destination, FileSink
 from apr.storage.staging import claim, inherit_access, naming, sync_folder
+from apr.tensors.data import in_memory
+from apr.tensors.job import Job
+from apr.tensors.names import check_paths
+from apr.tensors.source import Source, Tensor
+from apr.tensors.target import Part, Target, size_of, write_parts
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", re.IGNORECASE)
 
@@ -28,7 +28,7 @@ class FolderTarget(Target):
 
     def prepare(self, source: Source) -> Source:
         if "metadata.gguf" in source.files and "config.json" not in source.files:
-            from apr.conversion.gguf.restore import to_hugging_face
+            from apr.mapping.restore import to_hugging_face
 
             source = to_hugging_face(source)
         files, card, notes = dict(source.files), source.metadata.model_card, header_notes(source)

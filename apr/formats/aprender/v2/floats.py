@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apr.dtypes import DTYPES, DType
-from apr.model.data import Data
 from apr.quant.recode import recode
+from apr.tensors.data import Data
 
 Floats = NDArray[np.float32]
 _F32 = DTYPES["F32"]

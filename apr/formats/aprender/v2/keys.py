@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from apr.constants import ModelType
-from apr.formats.json_metadata import checked_dict, from_object, to_object
+from apr.formats.aprender.json_metadata import checked_dict, from_object, to_object
 from apr.metadata.core import Metadata
-from apr.model.source import Tensor
+from apr.tensors.source import Tensor
 
 Test = Callable[[Any], bool]
 

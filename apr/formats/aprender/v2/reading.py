@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from apr.constants import ALIGNMENT, CRC_SIZE, MAX_DIMENSIONS, MAX_ENTRIES, MAX_TABLE_SIZE, MIB, Compression
-from apr.container.whole import (
+from apr.container.unchunked import (
     U32,
     CheckedData,
     FileChecksum,
@@ -15,17 +15,17 @@ from apr.container.whole import (
     whole_of,
 )
 from apr.errors import AprError, FormatError, UnsupportedError, check_limit, located
-from apr.formats.json_metadata import read_object
-from apr.formats.v2.header import SIZE, Flag, Header
-from apr.formats.v2.keys import read_metadata
-from apr.formats.v2.types import as_tensor
-from apr.model.data import StoredData
-from apr.model.info import Envelope
-from apr.model.names import check_name
-from apr.model.options import Access
-from apr.model.source import Source, Tensor, check_shape
+from apr.formats.aprender.json_metadata import read_object
+from apr.formats.aprender.v2.header import SIZE, Flag, Header
+from apr.formats.aprender.v2.keys import read_metadata
+from apr.formats.aprender.v2.types import as_tensor
 from apr.storage.base import MemoryStorage, Storage
 from apr.storage.pages import round_up
+from apr.tensors.data import StoredData
+from apr.tensors.info import Envelope
+from apr.tensors.names import check_name
+from apr.tensors.options import Access
+from apr.tensors.source import Source, Tensor, check_shape
 
 _EMBEDDINGS = ("embed_tokens.weight", "token_embd.weight", "wte.weight", "tok_embeddings.weight")
 

@@ -4,8 +4,8 @@ import math
 
 from apr.dtypes import DTYPES
 from apr.errors import FormatError, UnsupportedError
-from apr.model.data import Data
-from apr.model.source import Tensor
+from apr.tensors.data import Data
+from apr.tensors.source import Tensor
 
 # What aprender's core reads, and so what is written.
 CODES = {
@@ -81,7 +81,7 @@ def _is_row_padded(shape: tuple[int, ...], size: int) -> bool:
 
 
 def _decoded(kind: str, shape: tuple[int, ...], stored: Data, run: int | None = None) -> Tensor:
-    from apr.formats.v2.floats import AprQ4, AprQ8, LooseBlocks
+    from apr.formats.aprender.v2.floats import AprQ4, AprQ8, LooseBlocks
 
     elements = math.prod(shape)
     if kind in DTYPES:

@@ -6,21 +6,21 @@ from contextlib import closing
 from dataclasses import replace
 
 from apr.constants import ALIGNMENT, MAX_ENTRIES, MAX_TABLE_SIZE, ModelType
-from apr.container.whole import CheckedData
+from apr.container.unchunked import CheckedData
 from apr.dtypes import DTYPES, find_dtype, float_dtype
 from apr.errors import UnsupportedError, check_limit, located
-from apr.formats.json_metadata import without_extras
-from apr.formats.v2.header import SIZE, Flag, Header
-from apr.formats.v2.keys import write_metadata
-from apr.formats.v2.reading import read_file, source_of
-from apr.formats.v2.types import CODES
+from apr.formats.aprender.json_metadata import without_extras
+from apr.formats.aprender.v2.header import SIZE, Flag, Header
+from apr.formats.aprender.v2.keys import write_metadata
+from apr.formats.aprender.v2.reading import read_file, source_of
+from apr.formats.aprender.v2.types import CODES
 from apr.metadata.core import Metadata
-from apr.model.options import Access, SaveOptions
-from apr.model.source import Source, Tensor
-from apr.model.target import FlatTarget, Part, write_parts
 from apr.storage.local import LocalFile
 from apr.storage.pages import round_up
 from apr.storage.sinks import AtomicFile
+from apr.tensors.options import Access, SaveOptions
+from apr.tensors.source import Source, Tensor
+from apr.tensors.target import FlatTarget, Part, write_parts
 
 # aprender's own writers cut what is longer, so its readers have never met it.
 _LONGEST_NAME = 256

@@ -1,0 +1,1 @@
+"""The model families, and how each corresponds to its GGUF form."""

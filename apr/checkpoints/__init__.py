@@ -1,0 +1,1 @@
+"""The unpack stage: checkpoints that another tool has quantized."""

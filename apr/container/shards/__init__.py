@@ -1,0 +1,1 @@
+"""A model stored as several .apr files: a head that lists its shards."""

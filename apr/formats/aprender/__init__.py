@@ -1,0 +1,1 @@
+"""aprender's other layouts: APR1 and v2."""

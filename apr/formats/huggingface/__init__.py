@@ -1,0 +1,1 @@
+"""Hugging Face's formats: safetensors, PyTorch checkpoints, model folders and the Hub."""

@@ -1,0 +1,1 @@
+"""The plan stage: choosing each tensor's type, without reading any weights."""

@@ -1,0 +1,1 @@
+"""Tokenizers, between Hugging Face's files and GGUF's keys."""
