@@ -1,30 +1,26 @@
 """Saving, loading, opening, inspecting, verifying and converting."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from contextlib import closing
-from typing import IO, Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
 
 from apr.constants import MMAP_THRESHOLD, model_type_name
-from apr.conversion.convert import convert_source
-from apr.conversion.report import Report, warn_of
+from apr.conversion.report import Report
+from apr.conversion.saving import convert_and_warn, save_model, source_of
 from apr.conversion.targets import format_of
 from apr.dtypes import float_dtype
 from apr.errors import ModelTypeError
-from apr.formats.detect import Origin, open_source
+from apr.formats.opening import Origin, open_source
 from apr.storage.base import Bytes, MemoryStorage
-from apr.storage.sinks import Destination, MemorySink
-from apr.tensors.arrays import tensors_of
+from apr.storage.sinks import MemorySink
 from apr.tensors.info import ModelInfo
 from apr.tensors.loading import load_all
-from apr.tensors.options import Access, OpenOptions, Path, SaveOptions
+from apr.tensors.options import Access, OpenOptions, Path, Readable, SaveOptions
 from apr.tensors.reader import Reader
-from apr.tensors.source import Source
 
-Readable = Path | IO[bytes]
 Value = TypeVar("Value")
 
 
@@ -34,16 +30,13 @@ def save(model: object, path: Path, **options: Unpack[SaveOptions]) -> Report:
     The file is replaced only once the new one is whole. A path that ends in .gguf, .safetensors or "/"
     gets that format.
     """
-    destination = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
-    if destination is None:
-        raise TypeError(f"save takes the model, then a path, but the path is a {type(path).__name__}")
-    return _write(_source_of(model), destination, format_of(destination, lenient=True), options)
+    return save_model(model, path, options)
 
 
 def save_to_bytes(model: object, **options: Unpack[SaveOptions]) -> bytes:
     """The bytes of the .apr file that `save` would write."""
     sink = MemorySink()
-    _write(_source_of(model), sink, "apr", options)
+    convert_and_warn(source_of(model), sink, "apr", options)
     return sink.content()
 
 
@@ -57,29 +50,9 @@ def convert(
     path = os.fsdecode(destination)
     kind = format_of(path)
     if isinstance(source, Mapping):
-        return _write(_source_of(source), path, kind, options)
+        return convert_and_warn(source_of(source), path, kind, options)
     with closing(open_source(source, Access())) as opened:
-        return _write(opened, path, kind, options)
-
-
-def _source_of(model: object) -> Source:
-    if isinstance(model, Reader):
-        return model._open_source()
-    if isinstance(model, Mapping):
-        return Source(name="<arrays>", format="memory", tensors=tensors_of(model))
-    if isinstance(model, Bytes) or (dataclasses.is_dataclass(model) and not isinstance(model, type)):
-        from apr.container.value import source_of_value
-
-        return source_of_value(model)
-    raise TypeError(
-        f"a model is a mapping of names to arrays, a dataclass or bytes, not {type(model).__name__}"
-    )
-
-
-def _write(source: Source, destination: Destination, kind: str, options: SaveOptions) -> Report:
-    report = convert_source(source, destination, kind, options)
-    warn_of(report)
-    return report
+        return convert_and_warn(opened, path, kind, options)
 
 
 @overload

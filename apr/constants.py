@@ -91,3 +91,7 @@ def as_model_type(number: int) -> ModelType | int:
 
 def model_type_name(number: int) -> str:
     return getattr(as_model_type(number), "name", f"0x{number:02X}")
+
+
+GGUF_KEYS_FILE = "metadata.gguf"
+"""The attached file that keeps the typed keys of a model that came from GGUF: a GGUF file with no tensors."""

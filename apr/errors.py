@@ -1,6 +1,6 @@
 """The error family. Wrong arguments stay TypeError and ValueError, and I/O faults OSError."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -74,3 +74,9 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
             f"{purpose} needs {error.name}, which comes with apr's '{extra}' extra: "
             f"run pip install '.[{extra}]' in apr's folder"
         ) from error
+
+
+def some_of(names: Sequence[str], shown: int = 2) -> str:
+    """For a message: the first few names, and a count of the rest."""
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(repr, names[:shown])) + rest

@@ -21,11 +21,10 @@ from apr.cli.reading import (
 )
 from apr.container.shards.links import SHARD_NAME
 from apr.conversion.convert import convert_source
-from apr.conversion.report import Report
-from apr.conversion.summary import summary
+from apr.conversion.report import Report, summary
 from apr.conversion.targets import LAYOUTS, format_of
 from apr.errors import needs_extra
-from apr.planning.plan import Planner
+from apr.planning.policy import Policy
 from apr.tensors.options import SaveOptions
 
 if TYPE_CHECKING:
@@ -116,7 +115,7 @@ def convert(
         "recipients": recipient or None,
         "sync": not no_sync,
     }
-    Planner(options)  # A mistyped option should not wait for a download.
+    Policy.of(options)  # A mistyped option should not wait for a download.
     sharded = kind == "apr" and bool(options.get("shard_size") or cluster)
     if not (force or dry_run) and (taken := _in_the_way(destination, sharded=sharded)):
         raise ValueError(f"{taken} exists; pass --force to replace it")

@@ -11,10 +11,11 @@ import click
 
 from apr.cli.output import say, say_json
 from apr.cli.reading import EXISTING_FILE, Command, Reading
+from apr.constants import GGUF_KEYS_FILE
 from apr.container.edit import edit_streamed
 from apr.container.plain import edit_plain
 from apr.errors import UnsupportedError
-from apr.formats.gguf.header import KEYS_FILE, read_keys
+from apr.formats.gguf.header import read_keys
 from apr.metadata.core import Metadata, stamped
 from apr.security.keys import SigningKey
 from apr.tensors.source import Source
@@ -86,10 +87,10 @@ def _left_as_it_was(source: Source, metadata: Metadata) -> list[str]:
             f"the attached {readme} is unchanged, and a folder made from this file gets that one. "
             f"To replace it there: apr card FILE > FOLDER/{readme}"
         )
-    if KEYS_FILE in source.files and (removed := old.custom.keys() - metadata.custom.keys()):
+    if GGUF_KEYS_FILE in source.files and (removed := old.custom.keys() - metadata.custom.keys()):
         notes += [
-            f"the attached {KEYS_FILE} still has {key}. To keep it out of a GGUF file: --set {key}=null"
-            for key in sorted(removed & read_keys(source.files[KEYS_FILE]).keys())
+            f"the attached {GGUF_KEYS_FILE} still has {key}. To keep it out of a GGUF file: --set {key}=null"
+            for key in sorted(removed & read_keys(source.files[GGUF_KEYS_FILE]).keys())
         ]
     return notes
 

@@ -12,7 +12,7 @@ import click
 
 from apr.byte_sizes import parse_size
 from apr.cli.output import clear_below
-from apr.formats.detect import open_source
+from apr.formats.opening import open_source
 from apr.security.keys import Keyring
 from apr.tensors.options import Access
 from apr.tensors.source import Source

@@ -12,7 +12,7 @@ from apr.container.unchunked import FileChecksum, check_length, compress, decomp
 from apr.errors import check_limit, located
 from apr.metadata.core import Metadata
 from apr.metadata.values import pack_map, unpack_map
-from apr.security.keys import Keyring, Protection, SigningKey
+from apr.security.keys import Keyring, SigningKey
 from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature, refuse_breaking, sign
 from apr.storage.base import Bytes, MemoryStorage, Storage
 from apr.storage.local import LocalFile
@@ -20,7 +20,7 @@ from apr.storage.sinks import AtomicFile
 from apr.tensors.data import Data, in_memory
 from apr.tensors.info import Envelope, Header
 from apr.tensors.job import Job
-from apr.tensors.options import Access, SaveOptions, given
+from apr.tensors.options import Access, WriteOptions
 from apr.tensors.source import Source
 from apr.tensors.target import FlatTarget, Part, write_parts
 
@@ -147,13 +147,9 @@ class PlainTarget(FlatTarget):
     ends_with_crc = True
     default_compression = Compression.ZSTD
 
-    def __init__(self, options: SaveOptions) -> None:
-        super().__init__(options)
-        self._protection = Protection.of(
-            options.get("sign"), options.get("password"), options.get("recipients")
-        )
-        if refused := sorted(given(options) & {"dtype", "exact"}):
-            raise ValueError(f"the plain layout holds no tensors, so it takes no {' or '.join(refused)}")
+    def __init__(self, options: WriteOptions, destination_name: str) -> None:
+        super().__init__(options, destination_name)
+        self._protection = options.protection
         if len(self._protection.recipients) > 1:
             raise ValueError(f"the plain layout has one recipient, not {len(self._protection.recipients)}")
 

@@ -51,7 +51,7 @@ def items_of(
     tensors: Mapping[str, Tensor], files: Mapping[str, Data], compression: Compression
 ) -> list[Item]:
     items = []
-    for name, (dtype, shape, data, exact, alias, _) in tensors.items():
+    for name, (dtype, shape, data, exact, alias, *_) in tensors.items():
         if alias is None:
             chunk = _chunk_size(data, compression, dtype, shape)
             entry = Entry(name=name, dtype=dtype, shape=shape, size=data.size, chunk=chunk, exact=exact)

@@ -1,11 +1,17 @@
-"""What a conversion did."""
+"""What a conversion did, as data and in words."""
 
 import math
 import sys
 import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from apr.byte_sizes import format_size
 from apr.dtypes import DTYPES
+from apr.errors import some_of
+from apr.planning.plan import Plan
+from apr.tensors.source import Tensor
 
 
 @dataclass(frozen=True)
@@ -64,9 +70,26 @@ class Report:
         return sum(tensor.weights for tensor in self.tensors if tensor.wanted) / max(1, self.weights)
 
     def __str__(self) -> str:
-        from apr.conversion.summary import summary
-
         return "\n".join(summary(self))
+
+
+def tensor_reports(
+    before: Mapping[str, Tensor], after: Mapping[str, Tensor], plan: Plan, *, keeps_aliases: bool
+) -> list[TensorReport]:
+    """A row for each tensor, as it was before and after the encode stage."""
+    return [
+        TensorReport(
+            name,
+            tensor.shape,
+            before[name].dtype,
+            tensor.dtype,
+            tensor.data.size,
+            tensor.alias if keeps_aliases else None,
+            plan[name].wanted,
+            plan[name].reason,
+        )
+        for name, tensor in after.items()
+    ]
 
 
 def warn_of(report: Report) -> None:
@@ -76,3 +99,33 @@ def warn_of(report: Report) -> None:
         frame, level = frame.f_back, level + 1
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=level)
+
+
+def summary(report: Report) -> Iterator[str]:
+    size = "a size that depends on compression" if report.size is None else format_size(report.size)
+    yield f"{report.destination}: {format_size(report.source_size)} -> {size}" + _speed(report)
+    if report.weights:
+        yield f"{report.weights:,} weights at {report.bits_per_weight:.2f} bits per weight"
+    groups: dict[tuple[str, str | None], list[TensorReport]] = defaultdict(list)
+    for tensor in report.tensors:
+        if not tensor.alias:
+            groups[tensor.dtype, tensor.reason].append(tensor)
+    weights = {key: sum(tensor.weights for tensor in group) for key, group in groups.items()}
+    total = max(1, report.weights)
+    for dtype, reason in sorted(groups, key=lambda key: -weights[key]):
+        group = groups[dtype, reason]
+        count = f"{len(group):5,} tensor{'s' * (len(group) > 1)}"
+        line = f"  {dtype:<7}{weights[dtype, reason] / total:6.1%} {count}"
+        yield f"{line}: {reason}" if reason else line
+        if reason:
+            yield f"  {'':13} {some_of([tensor.name for tensor in group], 1)}"
+    if report.fallback_share:
+        yield f"{report.fallback_share:.1%} of the weights fell back to another type"
+    yield from (f"note: {note}" for note in report.notes)
+    yield from (f"warning: {warning}" for warning in report.warnings)
+
+
+def _speed(report: Report) -> str:
+    if not report.seconds:
+        return ""
+    return f" in {report.seconds:.2f} s ({format_size(report.source_size / report.seconds)}/s)"

@@ -3,13 +3,13 @@
 import os
 from importlib import import_module
 
-from apr.constants import Compression
+from apr.constants import Compression, ModelType
 from apr.dtypes import KERNEL_FLOATS
-from apr.planning.plan import KEEP, parse_overrides
+from apr.planning.policy import parse_overrides
 from apr.storage.sinks import Destination
-from apr.tensors.options import SaveOptions, given, parse_compression
+from apr.tensors.options import KEEP, SaveOptions, WriteOptions, given
 from apr.tensors.source import Source
-from apr.tensors.target import Target
+from apr.tensors.target import DEPEND_ON_FORMAT, Target
 
 # Each format is imported only when it is written.
 _TARGETS = {
@@ -24,13 +24,6 @@ _TARGETS = {
 LAYOUTS = ("streamed", "plain", "apr1", "v2")
 _EXTENSIONS = {".apr": "apr", ".gguf": "gguf", ".safetensors": "safetensors"}
 _NOT_WRITTEN = (".ckpt", ".h5", ".npy", ".npz", ".onnx", ".pt", ".pth")
-
-# A target's `holds` lists those of these that it can honour. Every other option suits every format.
-DEPEND_ON_FORMAT = frozenset(
-    {"quantize", "tensor_types", "imatrix"}
-    | {"compression", "sign", "password", "recipients"}
-    | {"files", "model_type", "quality_score", "shard_size", "executor"}
-)
 
 
 def format_of(destination: Destination, *, lenient: bool = False) -> str:
@@ -50,27 +43,37 @@ def format_of(destination: Destination, *, lenient: bool = False) -> str:
     )
 
 
-def choose_target(source: Source, kind: str, options: SaveOptions) -> Target:
-    layout = options.get("layout")
-    if layout is not None:
-        layout = str(layout).lower()
-        if layout not in LAYOUTS:
-            raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {options['layout']!r}")
-        if kind != "apr":
-            raise ValueError("layout applies only to .apr files")
+def choose_target(source: Source, kind: str, destination_name: str, options: SaveOptions) -> Target:
+    """The target for the format that `format_of` gave, once it is known to hold all that was asked for."""
+    module, class_name = _TARGETS[_layout(source, kind, options.get("layout"))].split(":")
+    target_class: type[Target] = getattr(import_module(module), class_name)
+    write_options = WriteOptions.of(options)
+    overrides = set(parse_overrides(options).values())
+
+    asked = given(options)
+    if write_options.compression == Compression.NONE:
+        asked.discard("compression")
+    if source.value is None and overrides <= {*KERNEL_FLOATS, KEEP}:
+        asked.discard("tensor_types")
+    if refused := sorted(asked & DEPEND_ON_FORMAT - target_class.holds):
+        raise ValueError(f"{target_class.name} cannot hold {', '.join(refused)}; a streamed .apr file can")
+    if source.value is not None and (refused := sorted(asked & {"dtype", "exact"})):
+        raise ValueError(f"the plain layout holds no tensors, so it takes no {' or '.join(refused)}")
+    model_type = options.get("model_type")
+    if target_class.names_model_type and model_type is not None and model_type not in list(ModelType):
+        raise ValueError(f"{target_class.name} holds a model type by name, and {model_type} has none")
+    return target_class(write_options, destination_name)
+
+
+def _layout(source: Source, kind: str, asked: str | None) -> str:
+    layout = None if asked is None else str(asked).lower()
+    if layout is not None and layout not in LAYOUTS:
+        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {asked!r}")
+    if layout is not None and kind != "apr":
+        raise ValueError("layout applies only to .apr files")
     if kind == "apr":
         kind = layout or ("streamed" if source.value is None else "plain")
     if (kind == "plain") != (source.value is not None):
         held = "tensors" if source.value is None else "one value (a dataclass or bytes) and no tensors"
         raise ValueError(f"{source.name} holds {held}, so it cannot be written as {kind}")
-
-    module, class_name = _TARGETS[kind].split(":")
-    target_class: type[Target] = getattr(import_module(module), class_name)
-    asked = given(options) & DEPEND_ON_FORMAT
-    if parse_compression(options.get("compression"), Compression.NONE) == Compression.NONE:
-        asked.discard("compression")
-    if kind != "plain" and {*parse_overrides(options).values()} <= {*KERNEL_FLOATS, KEEP}:
-        asked.discard("tensor_types")
-    if refused := sorted(asked - target_class.holds):
-        raise ValueError(f"{target_class.name} cannot hold {', '.join(refused)}; a streamed .apr file can")
-    return target_class(options)
+    return kind

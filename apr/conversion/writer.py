@@ -14,21 +14,25 @@ from apr.container.shards.cleanup import replacing
 from apr.container.streamed import open_streamed
 from apr.container.target import StreamedTarget
 from apr.container.writing import describe, items_of, new_sealing
-from apr.conversion.convert import attachment, convert_source, described
-from apr.conversion.report import Report, TensorReport, warn_of
+from apr.conversion.advice import warnings_of
+from apr.conversion.convert import convert_source
+from apr.conversion.describe import attachment, describe_model
+from apr.conversion.encode import encode
+from apr.conversion.report import Report, TensorReport, tensor_reports, warn_of
 from apr.conversion.targets import choose_target, format_of
 from apr.dtypes import DTYPES
 from apr.errors import check_limit
 from apr.metadata.values import check_value
-from apr.planning.plan import Planner
-from apr.security.keys import Identity, Keyring
+from apr.planning.plan import plan_types
+from apr.planning.policy import Policy
+from apr.security.keys import Identity, Keyring, Protection
 from apr.storage.local import LocalFile
 from apr.storage.staging import Claim, claim, naming
 from apr.tensors.arrays import Array, tensor_of
 from apr.tensors.data import Data, in_memory
 from apr.tensors.job import Job
 from apr.tensors.names import PathSet
-from apr.tensors.options import Access, Path, SaveOptions, check_keywords, given
+from apr.tensors.options import Access, Path, SaveOptions, WriteOptions, check_keywords, given
 from apr.tensors.source import Source, Tensor
 
 _WRITTEN = in_memory(b"")  # stands for a tensor's bytes, so that the caller's array can be freed
@@ -54,8 +58,8 @@ class Writer:
         self._path = os.path.join(os.getcwd(), os.fsdecode(path))
         self._options: SaveOptions = {**options, "pure": True}
         self._job = Job(options.get("threads"), options.get("progress"))
-        self._planner = Planner(self._options, mixes=self._kind == "gguf")
-        self._source = described(Source(name=os.fsdecode(path), format="memory"), options)
+        self._policy = Policy.of(self._options, by_role=self._kind == "gguf")
+        self._source = describe_model(Source(name=os.fsdecode(path), format="memory"), options)
         self._custom = dict(self._source.metadata.custom)
         self._tensors: dict[str, Tensor] = {}
         self._rows: list[TensorReport] = []
@@ -66,12 +70,12 @@ class Writer:
         self._staging: Claim | None = None
         self._identity: Identity | None = None
 
-        self._final = target = choose_target(self._source, self._kind, self._options)
+        self._final = target = choose_target(self._source, self._kind, self._path, self._options)
         if not isinstance(target, StreamedTarget) or target.shard_size or "imatrix" in given(options):
             target = self._start_gathering()
         first_path = os.path.join(self._staging.path, "model.apr") if self._staging else self._path
-        sealing = new_sealing(target.compression(self._source), target.protection)
-        self._file: GrowingFile | None = GrowingFile(first_path, sealing, sync=target.sync)
+        sealing = new_sealing(target.compression(self._source), target.options.protection)
+        self._file: GrowingFile | None = GrowingFile(first_path, sealing, sync=target.options.sync)
         for name, data in self._source.files.items():
             self._attach(name, data)
 
@@ -81,8 +85,9 @@ class Writer:
             self._staging = claim(os.path.realpath(self._path), folder=True, mode=0o700)
         if given(self._options) & {"password", "recipients"}:
             self._identity = Identity.generate()
+        recipients = (self._identity.public_key,) if self._identity else ()
         return StreamedTarget(
-            {"recipients": self._identity.public_key if self._identity else None, "sync": False}
+            WriteOptions(protection=Protection(recipients=recipients), sync=False), self._path
         )
 
     def set_metadata(self, key: str, value: Any) -> None:
@@ -100,9 +105,10 @@ class Writer:
                 raise ValueError(f"{self._source.name} already has a tensor {name!r}")
             size, rows = tensors[name].data.size, list[TensorReport]()
             if not self._staging:
-                alone = self._planner.mark_exact(replace(self._source, tensors=tensors))
-                planned, rows = self._planner.plan(alone, self._final)
-                tensors = planned.tensors
+                alone = self._policy.mark_exact(replace(self._source, tensors=tensors))
+                plan = plan_types(alone, self._policy, self._final.types)
+                tensors = encode(alone, plan, None).tensors
+                rows = tensor_reports(alone.tensors, tensors, plan, keeps_aliases=True)
             self._append(tensors, {}, size)
             self._tensors[name] = tensors[name]._replace(data=_WRITTEN)
             self._rows += rows
@@ -133,7 +139,7 @@ class Writer:
             with closing(open_streamed(LocalFile(file.path, mmap=True), access)) as gathered:
                 options: SaveOptions = {**self._options, "metadata": None, "files": None}
                 named = replace(gathered, name=self._source.name)
-                return convert_source(named, self._path, self._kind, options, planner=self._planner)
+                return convert_source(named, self._path, self._kind, options, policy=self._policy)
         return Report(
             source="<arrays>",
             destination=self._source.name,
@@ -141,7 +147,7 @@ class Writer:
             size=size,
             seconds=time.perf_counter() - self._started,
             tensors=tuple(self._rows),
-            warnings=tuple(self._planner.warnings(self._rows)),
+            warnings=tuple(warnings_of(self._rows, self._policy, self._tensors, self._tensors)),
         )
 
     def _attach(self, path: str, data: Data) -> None:

@@ -1,20 +1,14 @@
-"""Opening whatever a caller names, as the format that its content shows."""
+"""Telling a file's format from its first bytes."""
 
-import os
-import re
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import import_module
-from typing import IO
 
 from apr.constants import HEADER_SIZE, MAGIC, PLAIN_VERSION
-from apr.errors import FormatError, UnsupportedError, located
+from apr.errors import FormatError, UnsupportedError
 from apr.storage.base import Storage
-from apr.storage.local import LocalFile
-from apr.tensors.options import Access, Path
+from apr.tensors.options import Access
 from apr.tensors.source import Source
 
-Origin = Path | IO[bytes] | Storage
 Opener = Callable[[Storage, Access], Source]
 
 _START_SIZE = 64
@@ -46,48 +40,6 @@ _READABLE = "apr reads .apr, GGUF, safetensors, PyTorch checkpoints, .npz and Hu
 _OLD_CHECKPOINT = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
 
-def open_source(origin: Origin, access: Access) -> Source:
-    """A path, a folder, `hf://owner/name`, a URL or a file object as a source."""
-    if isinstance(origin, str | os.PathLike):
-        path, name = os.fsdecode(origin), None
-        if path.startswith("hf://"):
-            from apr.formats.huggingface.hub import fetch
-
-            with located(path):
-                access.keys.check_protection(signed=path.endswith(".apr"), encrypted=path.endswith(".apr"))
-                path, name = fetch(path)
-        if os.path.isdir(path):
-            from apr.formats.huggingface.folder import open_folder
-
-            with located(os.fsdecode(origin)):
-                return _admitted(open_folder(path, access, name), access)
-        origin = path
-    storage = open_storage(origin, access)
-    try:
-        with located(storage.name):
-            return _admitted(opener_of(storage, access)(storage, access), access)
-    except BaseException:
-        storage.close()
-        raise
-
-
-def open_storage(origin: Origin, access: Access) -> Storage:
-    if isinstance(origin, Storage):
-        return origin
-    if isinstance(origin, str) and not re.match(r"([a-zA-Z][\w+]+::)*[a-zA-Z][\w+]+://", origin):
-        return LocalFile(origin, mmap=access.mmap)
-    from apr.storage.remote import FileObject, Url
-
-    if isinstance(origin, str):
-        return Url(origin, access.storage_options)
-    if isinstance(origin, os.PathLike) or not (hasattr(origin, "read") and hasattr(origin, "seek")):
-        hint = (
-            "; load_from_bytes and inspect_bytes take bytes" if isinstance(origin, bytes | bytearray) else ""
-        )
-        raise TypeError(f"expected a path, a URL or a binary file object, not {type(origin).__name__}{hint}")
-    return FileObject(origin)
-
-
 def opener_of(storage: Storage, access: Access) -> Opener:
     kind = _kind_of(storage.read(0, min(storage.size, _START_SIZE)), storage.name)
     if kind not in ("streamed", "plain"):  # No other has protection, so none is parsed when that is demanded.
@@ -95,11 +47,6 @@ def opener_of(storage: Storage, access: Access) -> Opener:
     module, function = _OPENERS[kind].split(":")
     opener: Opener = getattr(import_module(module), function)
     return opener
-
-
-def _admitted(source: Source, access: Access) -> Source:
-    access.keys.check_protection(signed=source.envelope.trusted, encrypted=source.envelope.encrypted)
-    return replace(source, max_size=access.max_size)
 
 
 def _kind_of(start: bytes, name: str) -> str:

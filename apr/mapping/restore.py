@@ -15,8 +15,9 @@ from apr.architectures.rules import (
     VOCABULARY,
     Architecture,
 )
+from apr.constants import GGUF_KEYS_FILE
 from apr.errors import FormatError, UnsupportedError, located
-from apr.formats.gguf.header import KEYS_FILE, read_keys
+from apr.formats.gguf.header import read_keys
 from apr.formats.gguf.metadata import RETYPED, with_metadata
 from apr.formats.gguf.values import Keys, lookup
 from apr.formats.huggingface.config import CONFIG
@@ -29,9 +30,9 @@ from apr.tokenizers.restore import restore_tokenizer
 
 def to_hugging_face(source: Source) -> Source:
     """The source with Hugging Face's names and order, a config and a tokenizer, in place of GGUF's keys."""
-    files = {path: data for path, data in source.files.items() if path != KEYS_FILE}
+    files = {path: data for path, data in source.files.items() if path != GGUF_KEYS_FILE}
     with located(source.name):
-        keys = with_metadata(read_keys(source.files[KEYS_FILE]), source.metadata)
+        keys = with_metadata(read_keys(source.files[GGUF_KEYS_FILE]), source.metadata)
         name = lookup(keys, "general.architecture", str, None)
         if name is None:
             note = f"it names no architecture, so the folder gets no {CONFIG}"

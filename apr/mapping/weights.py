@@ -74,7 +74,7 @@ def full_names(
         elif full in tensors:
             raise FormatError(f"it has the tensor {short!r} both with and without {architecture.prefix!r}")
         else:
-            tensors[full] = tensor._replace(alias=tensor.alias or name)
+            tensors[full] = tensor._replace(alias=tensor.alias or name, origins=(name,))
     if derived:
         notes.append(
             f"left out {len(derived)} tensors that llama.cpp computes itself, such as {derived[0]!r}"
@@ -127,6 +127,7 @@ def from_gguf(
         with located(f"tensor {module.gguf!r}"):
             if module.transposed:
                 tensor = transposed(_decoded(tensor, f"{place}: tensor {module.gguf!r}"))
+        tensor = tensor._replace(origins=(module.gguf,))
         result[module.hugging_face] = deinterleaved(tensor, sizes[HEAD]) if module.interleaved else tensor
     return result
 

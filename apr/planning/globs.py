@@ -6,7 +6,7 @@ from fnmatch import translate
 
 
 class Globs:
-    """Globs in order of precedence. Each also matches its own text, and remembers whether it has matched."""
+    """Globs in order of precedence. Each also matches its own text."""
 
     def __init__(self, globs: Iterable[str]) -> None:
         self._globs = list(dict.fromkeys(globs))
@@ -17,16 +17,22 @@ class Globs:
         self._patterns = [
             (rank, re.compile(translate(glob))) for glob, rank in self._ranks.items() if {*"*?["} & {*glob}
         ]
-        self._matched: set[int] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._globs)
 
     def first_match(self, names: Iterable[str]) -> str | None:
+        ranks = self._matching(names)
+        return self._globs[min(ranks)] if ranks else None
+
+    def unmatched(self, names: Iterable[str]) -> list[str]:
+        matched = self._matching(names)
+        return [glob for glob, rank in self._ranks.items() if rank not in matched]
+
+    def _matching(self, names: Iterable[str]) -> set[int]:
         ranks: set[int] = set()
         for name in names if self._globs else ():
             ranks.update(rank for rank, pattern in self._patterns if pattern.match(name))
             if name in self._ranks:
                 ranks.add(self._ranks[name])
-        self._matched |= ranks
-        return self._globs[min(ranks)] if ranks else None
-
-    def unmatched(self) -> list[str]:
-        return [glob for glob, rank in self._ranks.items() if rank not in self._matched]
+        return ranks

@@ -6,11 +6,11 @@ from array import array
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from apr.architectures.rules import EMBEDDING, gguf_weight
 from apr.errors import FormatError, located
 from apr.formats.gguf.header import MAGIC, Contents, read_contents
 from apr.formats.gguf.values import Keys, Kind, lookup, typed
 from apr.storage.local import LocalFile
+from apr.tensors.roles import Counterpart, Role
 from apr.tensors.source import Source, Tensor
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -23,7 +23,9 @@ def read_importance(path: str, source: Source) -> dict[str, bytes]:
     with _opened(path) as contents:
         entries = _entries(contents)
         for name, tensor in source.tensors.items():
-            entry, transposed = (name, False) if name in entries else gguf_weight(name) or (name, False)
+            entry, transposed, _ = (
+                Counterpart(name) if name in entries else tensor.counterpart or Counterpart(name)
+            )
             # The entry of a transposed weight is for its rows, and blocks do not run that way.
             if transposed or entry not in entries:
                 continue
@@ -31,7 +33,7 @@ def read_importance(path: str, source: Source) -> dict[str, bytes]:
                 weights = _mean_squares(*entries[entry])
                 if (len(weights),) == tensor.shape[-1:]:
                     importance[name] = weights.tobytes()
-                elif entry != EMBEDDING:
+                elif tensor.role is not Role.EMBEDDING and entry != "token_embd.weight":
                     raise FormatError(
                         f"it has {len(weights):,} columns, but the tensor {name!r} has the shape "
                         f"{list(tensor.shape)}; use a matrix that was made for this model"

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from apr import _kernels
 from apr.constants import CHUNK_TARGET
 from apr.errors import located
 from apr.storage.base import Bytes, MemoryStorage, Storage
@@ -91,6 +92,38 @@ class StoredData(Data):
 
     def expect(self, start: int, stop: int) -> None:
         self._storage.expect(self._offset + start, stop - start)
+
+
+class GroupedData(Data):
+    """Data that is computed in groups of `group` bytes, such as rows or blocks.
+
+    A read that cuts through a group computes all of it, and trims the result.
+    """
+
+    group: int
+
+    @abstractmethod
+    def compute(self, first: int, last: int, out: memoryview) -> None:
+        """Fill `out` with the groups from `first` up to, but not including, `last`."""
+
+    @property
+    def step(self) -> int:
+        return max(1, CHUNK_TARGET // self.group) * self.group
+
+    def groups_of(self, start: int, stop: int) -> tuple[int, int]:
+        """The first and the last group, as `compute` takes them, that cover a range of bytes."""
+        return start // self.group, -(-stop // self.group)
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        if not len(out):
+            return
+        first, last = self.groups_of(start, start + len(out))
+        if (last - first) * self.group == len(out):
+            self.compute(first, last, out)
+            return
+        with Scratch((last - first) * self.group) as buffer:
+            self.compute(first, last, buffer)
+            _kernels.copy(buffer[start - first * self.group :][: len(out)], out)
 
 
 def whole(storage: Storage) -> Data:

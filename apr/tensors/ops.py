@@ -1,47 +1,26 @@
 """The lazy steps that move a tensor's elements between Hugging Face's order and llama.cpp's."""
 
 import threading
-from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 from apr import _kernels
-from apr.constants import CHUNK_TARGET
 from apr.storage.pages import allocate
-from apr.storage.scratch import Scratch
-from apr.tensors.data import Data
+from apr.tensors.data import Data, GroupedData
 from apr.tensors.source import Tensor
 
 
-class _Grouped(Data):
-    """Data that is made in whole groups of bytes, from a source of the same size."""
+class _Rearranged(GroupedData):
+    """The bytes of `source` in another order."""
 
     def __init__(self, source: Data, group: int, unit: int) -> None:
         self._source = source
-        self._group = group
+        self.group = group
         self.size = source.size
         self.unit = unit
 
-    @property
-    def step(self) -> int:
-        return max(1, CHUNK_TARGET // self._group) * self._group
 
-    def read_into(self, start: int, out: memoryview) -> None:
-        if not len(out):
-            return
-        first, last = start // self._group, -(-(start + len(out)) // self._group)
-        if (last - first) * self._group == len(out):
-            self._make(first, last, out)
-            return
-        with Scratch((last - first) * self._group) as buffer:
-            self._make(first, last, buffer)
-            _kernels.copy(buffer[start - first * self._group :][: len(out)], out)
-
-    @abstractmethod
-    def _make(self, first: int, last: int, out: memoryview) -> None: ...
-
-
-class _ReorderedHeads(_Grouped):
+class _ReorderedHeads(_Rearranged):
     """Each head as a grid of whole rows, transposed. Rows stay whole, so quantized ones lose nothing."""
 
     def __init__(self, tensor: Tensor, grid: tuple[int, int]) -> None:
@@ -50,10 +29,10 @@ class _ReorderedHeads(_Grouped):
         super().__init__(tensor.data, self._row * grid[0] * grid[1], tensor.data.unit)
 
     def expect(self, start: int, stop: int) -> None:
-        self._source.expect(start - start % self._group, stop + -stop % self._group)
+        self._source.expect(start - start % self.group, stop + -stop % self.group)
 
-    def _make(self, first: int, last: int, out: memoryview) -> None:
-        (high, wide), size = self._grid, self._group
+    def compute(self, first: int, last: int, out: memoryview) -> None:
+        (high, wide), size = self._grid, self.group
         with self._source.borrow(first * size, last * size) as heads:
             for at in range(0, len(out), size):
                 _kernels.transpose(heads[at : at + size], out[at : at + size], high, wide, self._row, 0, wide)
@@ -105,7 +84,7 @@ def _load(source: Data) -> memoryview:
     return buffer
 
 
-class _Transposed(_Grouped):
+class _Transposed(_Rearranged):
     def __init__(self, tensor: Tensor, transposer: Transposer) -> None:
         self._rows, self._columns = tensor.shape
         self._transposer = transposer
@@ -115,7 +94,7 @@ class _Transposed(_Grouped):
     def expect(self, start: int, stop: int) -> None:
         self._source.expect(0, self.size)
 
-    def _make(self, first: int, last: int, out: memoryview) -> None:
+    def compute(self, first: int, last: int, out: memoryview) -> None:
         matrix = self._transposer.whole(self._source)
         _kernels.transpose(matrix, out, self._rows, self._columns, self.unit, first, last - first)
         if last == self._columns or not self._transposer.holds(self._source):

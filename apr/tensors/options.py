@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import IO, TYPE_CHECKING, Any, TypedDict
 
+from apr.byte_sizes import parse_size
 from apr.constants import Compression
 from apr.metadata.core import Metadata
-from apr.security.keys import Identity, Keyring, Recipient, SigningKey, VerifyingKey
+from apr.security.keys import Identity, Keyring, Protection, Recipient, SigningKey, VerifyingKey
 from apr.storage.base import Bytes
 from apr.tensors.job import Job, Progress
 
@@ -17,7 +18,13 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 Path = str | os.PathLike[str]
+Readable = Path | IO[bytes]
 
+KEEP = "keep"
+"""In place of a type: the one that the tensor has."""
+
+_PROTECTION = {"sign", "password", "recipients", "decrypt"}
+_TYPES = {"quantize", "tensor_types", "dtype"}
 _OFF_WHEN_EMPTY = ("decrypt", "exact", "files", "pure", "strict", "tensor_types")
 
 
@@ -91,9 +98,7 @@ def mapping_option(options: Mapping[str, object], keyword: str) -> Mapping[str, 
     return value or {}
 
 
-def parse_compression(choice: str | Compression | None, default: Compression) -> Compression:
-    if choice is None:
-        return default
+def _parse_compression(choice: str | Compression) -> Compression:
     for compression in Compression:
         if choice is compression or str(choice).lower() == str(compression):
             return compression
@@ -124,6 +129,37 @@ class Access:
             max_size=max_size,
             job=Job(options.get("threads"), options.get("progress")),
             storage_options=mapping_option(options, "storage_options"),
+        )
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """The SaveOptions that concern the output file, checked and with the keys loaded: what a target gets."""
+
+    compression: Compression | None = None
+    protection: Protection = field(default_factory=Protection)
+    shard_size: int | None = None
+    executor: "Executor | None" = None
+    sync: bool = True
+    changes_only_protection: bool = False
+    sets_date: bool = False  # the caller's metadata has its own `created_at`
+
+    @classmethod
+    def of(cls, options: SaveOptions) -> "WriteOptions":
+        compression, shard_size = options.get("compression"), options.get("shard_size")
+        executor, asked = options.get("executor"), given(options)
+        if executor is not None and (not hasattr(executor, "submit") or hasattr(executor, "get_executor")):
+            raise TypeError(
+                "executor must be a concurrent.futures.Executor, such as Dask's client.get_executor()"
+            )
+        return cls(
+            None if compression is None else _parse_compression(compression),
+            Protection.of(options.get("sign"), options.get("password"), options.get("recipients")),
+            None if shard_size is None else parse_size(shard_size),
+            executor,
+            sync=is_on(options, "sync", default=True),
+            changes_only_protection=bool(asked & _PROTECTION) and not asked & _TYPES,
+            sets_date=bool(getattr(options.get("metadata"), "created_at", None)),
         )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from apr.constants import GIB, MAX_DIMENSIONS, MAX_ELEMENTS, MAX_EXPANSION, ModelType
@@ -14,6 +14,7 @@ from apr.storage.scratch import Scratch
 from apr.tensors.data import Data
 from apr.tensors.info import Envelope, ModelInfo, TensorInfo
 from apr.tensors.job import Job, Task
+from apr.tensors.roles import Counterpart, Hyperparameters, Role
 
 
 class Tensor(NamedTuple):
@@ -24,7 +25,12 @@ class Tensor(NamedTuple):
     data: Data
     exact: bool = False
     alias: str | None = None
-    former_name: str | None = None  # before a step renamed it; the caller's globs match either name
+    # The map stage sets the rest.
+    origins: tuple[str, ...] = ()  # its names before it was renamed; the caller's globs match these too
+    role: Role = Role.MATRIX
+    layer: int | None = None
+    is_expert: bool = False  # one routed expert of a mixture, or a stack of them
+    counterpart: Counterpart | None = None
 
     @property
     def elements(self) -> int:
@@ -38,7 +44,7 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """Metadata, attached files and ordered tensors. A lazy step is `dataclasses.replace` on one."""
+    """Metadata, attached files and ordered tensors. A stage makes a changed copy of one."""
 
     name: str
     format: str
@@ -52,7 +58,8 @@ class Source:
     storages: Sequence[Storage] = ()  # every file of the model
     audit: Callable[[Job], None] | None = None  # a full verification, if it is more than reading everything
     max_size: int | None = None
-    notes: Sequence[str] = ()  # what opening or a step left out or changed, for a conversion's report
+    notes: Sequence[str] = ()  # what a stage left out or changed, for a conversion's report
+    hyperparameters: Hyperparameters | None = None  # set by the map stage, if it recognises the model
 
     @property
     def size(self) -> int:
@@ -64,6 +71,9 @@ class Source:
         yield from self.files.values()
         if self.value is not None:
             yield self.value
+
+    def noting(self, *notes: str) -> "Source":
+        return replace(self, notes=[*self.notes, *notes])
 
     def allow_decoding(self, size: int) -> None:
         """Raise unless one operation may decode `size` bytes: it has the key, and is within the limit."""

@@ -2,55 +2,84 @@
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Container, Sequence
+from enum import Enum, auto
+from typing import ClassVar, NamedTuple
 
 from apr import _kernels
 from apr.constants import CRC_SIZE, Compression
 from apr.storage.sinks import Destination, Sink, open_sink
 from apr.tensors.data import Data, in_memory
 from apr.tensors.job import Job, Task
-from apr.tensors.options import SaveOptions, given, is_on, parse_compression
-from apr.tensors.source import Source, Tensor
+from apr.tensors.options import WriteOptions
+from apr.tensors.source import Source
 
 Part = bytes | Data
 
-_PROTECTION = {"sign", "password", "recipients", "decrypt"}
-_TYPES = {"quantize", "tensor_types", "dtype"}
+# A target's `holds` lists those of these options that it can honour. Every other option suits every format.
+DEPEND_ON_FORMAT = frozenset(
+    {"quantize", "tensor_types", "imatrix"}
+    | {"compression", "sign", "password", "recipients"}
+    | {"files", "model_type", "quality_score", "shard_size", "executor"}
+)
+
+
+class Naming(Enum):
+    """Whose tensor names and row order a format needs."""
+
+    ANY = auto()
+    GGUF = auto()
+    HUGGING_FACE = auto()
+
+
+class Storable(NamedTuple):
+    """The types that a format can store, which is all that the plan stage knows of it."""
+
+    holds: Callable[[str], bool] = lambda dtype: True
+    format: str = ""  # for messages, as is the next
+    limits: str = "cannot hold {dtype}"
+    decodes: Container[str] = ()  # types that it lacks, but takes as plain floats
+    decodes_exact: bool = False  # even for a tensor that is marked exact
+    # For a file that llama.cpp runs: the type of norms and other tensors that are not weight matrices
+    # ("F32" or KEEP), and that of matrices whose rows hold no block.
+    small_tensors: str | None = None
+    unfit_matrices: str | None = None
+
+    def refusal(self, dtype: str) -> str:
+        return f"{self.format} {self.limits.format(dtype=dtype)}"
 
 
 class Target(ABC):
-    """A conversion calls `prepare`, chooses the types, and then calls `size` or `write`.
+    """A conversion calls `prepare`, plans the types, and then calls `size` or `write`.
 
     All that can be known beforehand is refused before `write` makes a file.
     """
 
     name: ClassVar[str]
     holds: ClassVar[frozenset[str]] = frozenset()
-    """Which of the options that depend on the format it can hold; see conversion.targets."""
+    naming: ClassVar[Naming] = Naming.ANY
+    types: ClassVar[Storable] = Storable()
     keeps_aliases: ClassVar[bool] = False  # or else writes each as a copy
+    names_model_type: ClassVar[bool] = False  # or else stores its number
     default_compression: ClassVar[Compression] = Compression.NONE
 
-    destination_name = ""  # set by the conversion, for formats whose files name one another
-
-    def __init__(self, options: SaveOptions) -> None:
+    def __init__(self, options: WriteOptions, destination_name: str) -> None:
         self.options = options
-        self.sync = is_on(options, "sync", default=True)
+        self.destination_name = destination_name
 
     def compression(self, source: Source) -> Compression:
         """As asked, or the format's default; but a change of protection alone keeps a file's own."""
-        asked = given(self.options)
-        kept = source.envelope.header and asked & _PROTECTION and not asked & _TYPES
-        default = source.envelope.compression if kept else self.default_compression
-        return parse_compression(self.options.get("compression"), default)
+        if self.options.compression is not None:
+            return self.options.compression
+        kept = source.envelope.header and self.options.changes_only_protection
+        return source.envelope.compression if kept else self.default_compression
 
     def prepare(self, source: Source) -> Source:
-        """Rename, reorder or drop what the format needs, and say so in the source's `notes`."""
+        """Leave out what the format has no place for, and say so in the source's `notes`."""
         return source
 
-    def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
-        """The type to store in place of the `chosen` one, if the format cannot hold that."""
-        return chosen
+    def storable(self, source: Source) -> Storable:
+        return self.types
 
     @abstractmethod
     def size(self, source: Source) -> int | None:
@@ -74,7 +103,7 @@ class FlatTarget(Target):
 
     def write(self, source: Source, destination: Destination, job: Job) -> int:
         parts = self.parts(source)
-        with open_sink(destination, sync=self.sync) as sink:
+        with open_sink(destination, sync=self.options.sync) as sink:
             return write_parts(parts, sink, job, end_with_crc=self.ends_with_crc)
 
 

@@ -7,9 +7,8 @@ from typing import NamedTuple, Unpack
 import torch
 from torch import nn
 
-from apr.api import Readable
 from apr.errors import ModelTypeError, located
-from apr.tensors.options import Access, OpenOptions
+from apr.tensors.options import Access, OpenOptions, Readable
 from apr.tensors.source import Source
 from apr.torch.modules import Slot, place, tied_slots
 from apr.torch.state import open_tensors, read_weights

@@ -11,14 +11,13 @@ from typing import Any, Unpack
 
 import torch
 
-from apr.api import Readable
+from apr.constants import GGUF_KEYS_FILE
 from apr.errors import AprError, FormatError, UnsupportedError, located, needs_extra
-from apr.formats.gguf.header import KEYS_FILE
 from apr.formats.huggingface.config import CONFIG
 from apr.mapping.restore import to_hugging_face
 from apr.metadata.values import parse_json
 from apr.tensors.names import check_path
-from apr.tensors.options import Access, OpenOptions
+from apr.tensors.options import Access, OpenOptions, Readable
 from apr.tensors.source import Source
 from apr.torch.filling import listed
 from apr.torch.modules import place, tied_slots
@@ -48,7 +47,7 @@ def from_pretrained(
     access, torch_dtype = Access.of(options), getattr(torch, str(float_type(dtype).numpy))
     with open_tensors(source, access) as opened, located(opened.name):
         opened.allow_decoding(0)
-        if KEYS_FILE in opened.files and CONFIG not in opened.files:
+        if GGUF_KEYS_FILE in opened.files and CONFIG not in opened.files:
             opened = to_hugging_face(opened)
         settings = _settings(opened)
         if settings["model_type"] not in transformers.CONFIG_MAPPING:

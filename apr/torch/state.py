@@ -6,17 +6,17 @@ from typing import Any, Unpack
 
 import torch
 
-from apr import api
 from apr.conversion.report import Report
+from apr.conversion.saving import save_model
 from apr.dtypes import DType, float_dtype
 from apr.errors import ModelTypeError
-from apr.formats.detect import open_source
 from apr.formats.huggingface.pytorch import as_array
+from apr.formats.opening import open_source
 from apr.quant.quantize import dequantize
 from apr.quant.tensor import QuantizedTensor
 from apr.tensors.arrays import Array
 from apr.tensors.loading import fulfil, load_all, request_for
-from apr.tensors.options import Access, OpenOptions, Path, SaveOptions
+from apr.tensors.options import Access, OpenOptions, Path, Readable, SaveOptions
 from apr.tensors.source import Source
 from apr.torch.weight import QuantizedWeight, ReadOnlyWeight, as_tensor
 
@@ -41,11 +41,11 @@ def save(state_dict: Mapping[str, Any], path: Path, **options: Unpack[SaveOption
             place = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
             value = array if value.is_cpu else seen.setdefault(place, array)
         arrays[name] = value
-    return api.save(arrays, path, **options)
+    return save_model(arrays, path, options)
 
 
 def load(
-    source: api.Readable,
+    source: Readable,
     *,
     device: torch.device | str | int = "cpu",
     dtype: torch.dtype | str | None = None,
@@ -75,7 +75,7 @@ def float_type(dtype: torch.dtype | str) -> DType:
     return float_dtype(str(dtype).removeprefix("torch."))
 
 
-def open_tensors(origin: api.Readable, access: Access) -> "closing[Source]":
+def open_tensors(origin: Readable, access: Access) -> "closing[Source]":
     source = open_source(origin, access)
     if source.value is not None:
         source.close()

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 import apr
-from apr.formats.detect import open_source
-from apr.formats.gguf.target import GgufTarget
+from apr.conversion.convert import convert_source
+from apr.formats.opening import open_source
 from apr.mapping.restore import to_hugging_face
 from apr.tensors.data import in_memory
 from apr.tensors.options import Access
@@ -59,8 +59,7 @@ def refusals(step, sources):
 
 
 def export_step(source):
-    target = GgufTarget({})
-    target.parts(target.prepare(source))
+    convert_source(source, "model.gguf", "gguf", {}, dry_run=True)
 
 
 @pytest.mark.parametrize(

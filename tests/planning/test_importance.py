@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import apr
+from apr.mapping.roles import assign_roles
 from apr.planning.importance import read_importance
 from apr.tensors.data import in_memory
 from apr.tensors.source import Source, Tensor
@@ -15,7 +16,7 @@ def read(tmp_path):
     def run(entries, *names):
         tensors = dict.fromkeys(names, Tensor("F32", (3, 3), in_memory(bytes(36))))
         path = write_imatrix(tmp_path / "imatrix.gguf", entries)
-        found = read_importance(str(path), Source(name="m", format="test", tensors=tensors))
+        found = read_importance(str(path), assign_roles(Source(name="m", format="test", tensors=tensors)))
         return {name: np.frombuffer(weights, np.float32).tolist() for name, weights in found.items()}
 
     return run

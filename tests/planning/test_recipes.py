@@ -1,8 +1,10 @@
-"""The expected layers are those of llama-quantize, which gguf/test_llama_cpp.py runs itself."""
+"""The expected layers are those of llama-quantize, which mapping/test_llama_cpp.py runs itself."""
 
 import pytest
 
-from apr.planning.recipes import find_recipe, mix
+from apr.mapping.roles import assign_roles
+from apr.planning.mixing import mix
+from apr.planning.recipes import find_recipe
 from apr.tensors.data import in_memory
 from apr.tensors.source import Source, Tensor
 
@@ -24,8 +26,11 @@ def matrix(rows=256, alias=None):
 
 
 def types_of(tensors, recipe, *, pure=False, with_importance=False, overridden=()):
-    source = Source(name="m", format="test", tensors=tensors)
-    return mix(source, find_recipe(recipe), pure=pure, with_importance=with_importance, overridden=overridden)
+    source = assign_roles(Source(name="m", format="test", tensors=tensors))
+    options = {"pure": pure, "has_importance": with_importance, "overridden": overridden}
+    return source.hyperparameters and mix(
+        source.tensors, source.hyperparameters, find_recipe(recipe), **options
+    )
 
 
 def model(naming, layers, key_rows=256):

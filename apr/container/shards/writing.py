@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from apr.byte_sizes import split
 from apr.constants import ALIGNMENT, CHUNK_TARGET, KIB, Compression
 from apr.container.front import Description, Sealing
 from apr.container.payload import Item
@@ -19,6 +18,7 @@ from apr.storage.sinks import FileSink
 from apr.storage.staging import claim, naming
 from apr.tensors.job import Job
 from apr.tensors.names import check_path
+from apr.tensors.shards import split_into_shards
 from apr.tensors.source import Source, Tensor
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class ShardedModel:
                 sealing.compression,
                 sealing.key.secret if sealing.key else None,
             )
-            for tensors in split(source.tensors, shard_size - _FILE_OVERHEAD, _cost)
+            for tensors in split_into_shards(source.tensors, shard_size - _FILE_OVERHEAD, _cost)
         ]
 
     def _head(self, links: Sequence[ShardLink]) -> StreamedFile:

@@ -26,7 +26,7 @@ from apr.container.unchunked import (
     decompress,
     whole_of,
 )
-from apr.dtypes import DTYPES, find_dtype, float_dtype
+from apr.dtypes import DTYPES, find_dtype
 from apr.errors import FormatError, LimitError, UnsupportedError, check_limit, located
 from apr.formats.aprender.json_metadata import (
     checked_dict,
@@ -43,9 +43,9 @@ from apr.tensors.data import StoredData, in_memory
 from apr.tensors.info import Envelope
 from apr.tensors.job import Job
 from apr.tensors.names import check_name
-from apr.tensors.options import Access, SaveOptions, parse_compression
+from apr.tensors.options import Access
 from apr.tensors.source import Source, Tensor, check_shape
-from apr.tensors.target import FlatTarget, Part, size_of, write_parts
+from apr.tensors.target import FlatTarget, Part, Storable, size_of, write_parts
 
 MAGIC = b"APR1"
 WRAPPER_MAGIC = b"APR2"
@@ -172,23 +172,10 @@ class Apr1Target(FlatTarget):
     name = "the APR1 layout"
     holds = frozenset({"compression"})
     ends_with_crc = True
-
-    def __init__(self, options: SaveOptions) -> None:
-        super().__init__(options)
-        self._compression = parse_compression(options.get("compression"), Compression.NONE)
-        if options.get("dtype") is not None and float_dtype(options["dtype"]).name != "F32":
-            raise ValueError(f"{self.name} holds only F32, not {options['dtype']}")
+    types = Storable({"F32"}.__contains__, name, "holds only F32", decodes=_WIDENED)
 
     def prepare(self, source: Source) -> Source:
         return without_extras(source, self.name, keeps_type=False)
-
-    def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
-        if chosen != "F32" and (tensor.exact or chosen not in _WIDENED):
-            raise UnsupportedError(
-                f"tensor {name!r} is {'exact ' * tensor.exact}{chosen}, but {self.name} holds only F32; "
-                "choose another layout"
-            )
-        return "F32"
 
     def parts(self, source: Source) -> Sequence[Part]:
         entries, offset = [], 0
@@ -198,18 +185,17 @@ class Apr1Target(FlatTarget):
         index = msgspec.json.encode(entries)
         _check_index_limits(len(entries), len(index))
         mapping = checked_dict(source.metadata, "APR1")
-        given = self.options.get("metadata")
-        if mapping.keys() <= {"created_at", "custom"} and not getattr(given, "created_at", None):
+        if mapping.keys() <= {"created_at", "custom"} and not self.options.sets_date:
             mapping.pop("created_at", None)  # A date that nobody asked for is not worth a reserved key.
         front = _front(mapping, source) + _INDEX_START.pack(len(entries), len(index)) + index
         return [front, *(tensor.data for tensor in source.tensors.values())]
 
     def size(self, source: Source) -> int | None:
         size = super().size(source)
-        return size if self._compression is Compression.NONE else None
+        return size if self.compression(source) is Compression.NONE else None
 
     def write(self, source: Source, destination: Destination, job: Job) -> int:
-        return _write(self.parts(source), self._compression, destination, job, sync=self.sync)
+        return _write(self.parts(source), self.compression(source), destination, job, sync=self.options.sync)
 
 
 def edit_apr1(path: str, access: Access, metadata: Metadata) -> None:

@@ -1,10 +1,10 @@
 """llama.cpp's GGUF files, versions 2 and 3, as a source."""
 
-from apr.formats.gguf.header import KEYS_FILE, pack_keys, read_contents
+from apr.constants import GGUF_KEYS_FILE
+from apr.formats.gguf.header import KeysFile, read_contents
 from apr.formats.gguf.metadata import metadata_of
 from apr.formats.gguf.split import join_splits
 from apr.storage.base import Storage
-from apr.tensors.data import in_memory
 from apr.tensors.info import Envelope
 from apr.tensors.options import Access
 from apr.tensors.source import Source
@@ -25,7 +25,7 @@ def open_gguf(storage: Storage, access: Access) -> Source:
         name=storage.name,
         format="gguf",
         tensors=tensors,
-        files={KEYS_FILE: in_memory(pack_keys(keys))},
+        files={GGUF_KEYS_FILE: KeysFile(keys)},
         metadata=metadata,
         envelope=Envelope(shards=tuple(part.name for part in storages) if len(storages) > 1 else ()),
         storages=storages,

@@ -4,7 +4,15 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from apr.constants import KIB, MAX_DIMENSIONS, MAX_ENTRIES, MAX_FRONT_SIZE, MAX_NAME_BYTES, MIB
+from apr.constants import (
+    GGUF_KEYS_FILE,
+    KIB,
+    MAX_DIMENSIONS,
+    MAX_ENTRIES,
+    MAX_FRONT_SIZE,
+    MAX_NAME_BYTES,
+    MIB,
+)
 from apr.errors import FormatError, UnsupportedError, check_limit, located
 from apr.formats.gguf.types import BY_NAME, BY_NUMBER
 from apr.formats.gguf.values import ARRAY_START, LENGTH, SIZES, Keys, Kind, Value, lookup, pack_strings
@@ -13,8 +21,6 @@ from apr.tensors.data import Data, StoredData
 from apr.tensors.source import Tensor, check_shape
 
 MAGIC = b"GGUF"
-KEYS_FILE = "metadata.gguf"
-"""The attached file that keeps a model's typed keys: a GGUF file with no tensors."""
 
 _VERSION = 3
 _START = struct.Struct("<4sIQQ")
@@ -153,9 +159,20 @@ def _read_tensors(storage: Storage, cursor: _Cursor, count: int, alignment: int)
     }
 
 
+class KeysFile(StoredData):
+    """A GGUF_KEYS_FILE that remembers its keys, so that later stages need not parse a vocabulary again."""
+
+    def __init__(self, keys: Keys) -> None:
+        packed = pack_keys(keys)
+        super().__init__(MemoryStorage(packed), 0, len(packed))
+        self.keys = keys
+
+
 def read_keys(data: Data) -> Keys:
-    """The keys in an attached KEYS_FILE."""
-    with located(KEYS_FILE):
+    """The keys in an attached GGUF_KEYS_FILE."""
+    if isinstance(data, KeysFile):
+        return dict(data.keys)
+    with located(GGUF_KEYS_FILE):
         check_limit("its size in bytes", data.size, MAX_FRONT_SIZE)
         return read_contents(MemoryStorage(data.read())).keys
 
@@ -188,7 +205,7 @@ def lay_out(keys: Keys, tensors: Mapping[str, Tensor]) -> list[bytes | Data]:
 
 
 def pack_keys(keys: Keys) -> bytes:
-    """The bytes of a KEYS_FILE."""
+    """The bytes of a GGUF_KEYS_FILE."""
     (front,) = lay_out(keys, {})
     assert isinstance(front, bytes)
     return front

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from apr.constants import MAX_ENTRIES, ModelType
-from apr.dtypes import DTYPES, float_dtype
+from apr.dtypes import DTYPES
 from apr.errors import AprError, FormatError, LimitError, UnsupportedError, check_limit, located, wrong_length
 from apr.metadata.core import Metadata
 from apr.metadata.values import parse_json
@@ -17,7 +17,7 @@ from apr.tensors.data import StoredData
 from apr.tensors.names import check_name
 from apr.tensors.options import Access
 from apr.tensors.source import Source, Tensor, check_shape
-from apr.tensors.target import FlatTarget, Part
+from apr.tensors.target import FlatTarget, Part, Storable
 
 MAX_HEADER_SIZE = 100_000_000  # as in the safetensors library
 _LENGTH_SIZE = 8
@@ -128,13 +128,18 @@ def _width(dtype: str) -> int:
     return DTYPES[dtype].block_bytes if dtype in DTYPES else 1
 
 
-def safetensors_type(name: str, chosen: str, dtype: object) -> str:
-    """The type that a safetensors file gives a tensor: a block type is dequantized to `dtype`."""
-    if chosen in DTYPES and DTYPES[chosen].quantized:
-        return float_dtype(dtype or "float32").name
-    if chosen == "C128" or (chosen not in DTYPES and not re.match(r"F\d", chosen)):
-        raise UnsupportedError(f"tensor {name!r} is {chosen!r}, which safetensors cannot hold")
-    return chosen
+def _holds(dtype: str) -> bool:
+    if dtype in DTYPES:
+        return dtype != "C128" and not DTYPES[dtype].quantized
+    return bool(re.match(r"F\d", dtype))  # safetensors' other small floats, which apr only copies
+
+
+SAFETENSORS_TYPES = Storable(
+    _holds,
+    "safetensors",
+    decodes={name for name, dtype in DTYPES.items() if dtype.quantized},
+    decodes_exact=True,
+)
 
 
 def header_notes(source: Source) -> list[str]:
@@ -145,6 +150,7 @@ def header_notes(source: Source) -> list[str]:
 
 class SafetensorsTarget(FlatTarget):
     name = "safetensors"
+    types = SAFETENSORS_TYPES
 
     def prepare(self, source: Source) -> Source:
         notes = header_notes(source)
@@ -153,9 +159,6 @@ class SafetensorsTarget(FlatTarget):
                 f"only a folder keeps attached files, so these stayed behind: {', '.join(source.files)}"
             )
         return replace(source, files={}, notes=notes)
-
-    def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
-        return safetensors_type(name, chosen, self.options.get("dtype"))
 
     def parts(self, source: Source) -> Sequence[Part]:
         return safetensors_parts(source.tensors, strings_of(source))

@@ -7,17 +7,17 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from apr.byte_sizes import parse_size, split
 from apr.errors import UnsupportedError
 from apr.formats.huggingface.folder import attachable
-from apr.formats.huggingface.safetensors import header_notes, safetensors_parts, safetensors_type, strings_of
+from apr.formats.huggingface.safetensors import SAFETENSORS_TYPES, header_notes, safetensors_parts, strings_of
 from apr.storage.sinks import Destination, FileSink
 from apr.storage.staging import claim, inherit_access, naming, sync_folder
 from apr.tensors.data import in_memory
 from apr.tensors.job import Job
 from apr.tensors.names import check_paths
-from apr.tensors.source import Source, Tensor
-from apr.tensors.target import Part, Target, size_of, write_parts
+from apr.tensors.shards import split_into_shards
+from apr.tensors.source import Source
+from apr.tensors.target import Naming, Part, Target, size_of, write_parts
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", re.IGNORECASE)
 
@@ -25,12 +25,10 @@ _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", re.IG
 class FolderTarget(Target):
     name = "a Hugging Face folder"
     holds = frozenset({"files", "shard_size"})
+    naming = Naming.HUGGING_FACE
+    types = SAFETENSORS_TYPES
 
     def prepare(self, source: Source) -> Source:
-        if "metadata.gguf" in source.files and "config.json" not in source.files:
-            from apr.mapping.restore import to_hugging_face
-
-            source = to_hugging_face(source)
         files, card, notes = dict(source.files), source.metadata.model_card, header_notes(source)
         if card and not any(path.lower() == "readme.md" for path in files):
             files["README.md"] = in_memory(card.to_huggingface().encode())
@@ -38,9 +36,6 @@ class FolderTarget(Target):
         if stale := [path for path in there if path not in files]:
             notes.append(f"already in the folder, and not this model's, so check them: {', '.join(stale)}")
         return replace(source, files=files, notes=notes)
-
-    def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
-        return safetensors_type(name, chosen, self.options.get("dtype"))
 
     def _contents(self, source: Source) -> dict[str, Sequence[Part]]:
         if clash := next(filter(_WEIGHTS.fullmatch, source.files), None):
@@ -55,8 +50,8 @@ class FolderTarget(Target):
     def _weights(self, source: Source) -> dict[str, Sequence[Part]]:
         tensors = {name: tensor._replace(alias=None) for name, tensor in source.tensors.items()}
         strings = {"format": "pt"} | strings_of(source)  # transformers asks for the format
-        size = self.options.get("shard_size")
-        shards = [tensors] if size is None else split(tensors, parse_size(size), lambda _, t: t.data.size)
+        size = self.options.shard_size
+        shards = [tensors] if size is None else split_into_shards(tensors, size, lambda _, t: t.data.size)
         if len(shards) == 1:
             return {"model.safetensors": safetensors_parts(tensors, strings)}
         named = {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
@@ -88,14 +83,14 @@ class FolderTarget(Target):
                 for path, parts in contents.items():
                     staged = os.path.join(staging.path, path)
                     os.makedirs(os.path.dirname(staged), exist_ok=True)
-                    with FileSink.create(staged, sync=self.sync) as sink:
+                    with FileSink.create(staged, sync=self.options.sync) as sink:
                         done += write_parts(parts, sink, job.part(done, total))
             with naming(destination):
                 if exists:
                     _move_in(staging.path, folder, contents)
                 else:
                     staging.move_to(folder)
-                if self.sync:
+                if self.options.sync:
                     sync_folder(folder)
                     sync_folder(os.path.dirname(folder))
         finally:

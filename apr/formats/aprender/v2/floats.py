@@ -7,14 +7,14 @@ from numpy.typing import NDArray
 
 from apr.dtypes import DTYPES, DType
 from apr.quant.recode import recode
-from apr.tensors.data import Data
+from apr.tensors.data import Data, GroupedData
 
 Floats = NDArray[np.float32]
 _F32 = DTYPES["F32"]
 _SMALLEST_Q4_SCALE = np.float32(6.1e-5)
 
 
-class _Decoded(Data):
+class _Decoded(GroupedData):
     """Stored in groups of `group_bytes` after `skip` bytes. Each group gives `group_length` elements."""
 
     unit = _F32.block_bytes
@@ -23,6 +23,7 @@ class _Decoded(Data):
         self, stored: Data, elements: int, group_length: int, group_bytes: int, skip: int = 0
     ) -> None:
         self.size = elements * self.unit
+        self.group = group_length * self.unit
         self._stored = stored
         self._group_length = group_length
         self._group_bytes = group_bytes
@@ -32,19 +33,11 @@ class _Decoded(Data):
     def _decode(self, groups: NDArray[np.uint8]) -> Floats:
         """A row of at least `group_length` values for each row of bytes."""
 
-    def read_into(self, start: int, out: memoryview) -> None:
-        if not len(out):
-            return
-        target = np.frombuffer(out, "<f4")
-        first, lead = divmod(start // self.unit, self._group_length)
-        count = -(-(lead + target.size) // self._group_length)
-        offset = self._skip + first * self._group_bytes
-        with (
-            self._stored.borrow(offset, offset + count * self._group_bytes) as stored,
-            np.errstate(all="ignore"),
-        ):
-            values = self._decode(np.frombuffer(stored, np.uint8).reshape(count, self._group_bytes))
-        target[:] = values[:, : self._group_length].reshape(-1)[lead : lead + target.size]
+    def compute(self, first: int, last: int, out: memoryview) -> None:
+        start, stop = (self._skip + index * self._group_bytes for index in (first, last))
+        with self._stored.borrow(start, stop) as stored, np.errstate(all="ignore"):
+            values = self._decode(np.frombuffer(stored, np.uint8).reshape(-1, self._group_bytes))
+        np.frombuffer(out, "<f4").reshape(-1, self._group_length)[:] = values[:, : self._group_length]
 
 
 class AprQ8(_Decoded):

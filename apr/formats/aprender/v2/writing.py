@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from apr.constants import ALIGNMENT, MAX_ENTRIES, MAX_TABLE_SIZE, ModelType
 from apr.container.unchunked import CheckedData
-from apr.dtypes import DTYPES, find_dtype, float_dtype
-from apr.errors import UnsupportedError, check_limit, located
+from apr.errors import check_limit, located
 from apr.formats.aprender.json_metadata import without_extras
 from apr.formats.aprender.v2.header import SIZE, Flag, Header
 from apr.formats.aprender.v2.keys import write_metadata
@@ -18,9 +17,9 @@ from apr.metadata.core import Metadata
 from apr.storage.local import LocalFile
 from apr.storage.pages import round_up
 from apr.storage.sinks import AtomicFile
-from apr.tensors.options import Access, SaveOptions
-from apr.tensors.source import Source, Tensor
-from apr.tensors.target import FlatTarget, Part, write_parts
+from apr.tensors.options import Access
+from apr.tensors.source import Source
+from apr.tensors.target import FlatTarget, Part, Storable, write_parts
 
 # aprender's own writers cut what is longer, so its readers have never met it.
 _LONGEST_NAME = 256
@@ -39,38 +38,12 @@ def _front(flags: int, count: int, metadata: bytes, index_size: int) -> Header:
 class V2Target(FlatTarget):
     name = "the v2 layout"
     holds = frozenset({"model_type", "quantize", "tensor_types", "imatrix"})
+    names_model_type = True
     ends_with_crc = True
-
-    def __init__(self, options: SaveOptions) -> None:
-        super().__init__(options)
-        # A mix such as Q4_K_M is named after its main type.
-        mix = options.get("quantize")
-        for asked in (*([mix[:4]] if mix else []), *(options.get("tensor_types") or {}).values()):
-            dtype = find_dtype(asked)
-            if dtype and dtype.name not in CODES:
-                raise ValueError(f"{self.name} cannot hold {dtype.name}; it quantizes to Q4_K or Q6_K")
-        if (model_type := options.get("model_type")) is not None and model_type not in list(ModelType):
-            raise ValueError(f"{self.name} holds a model type by name, and {model_type} has none")
+    types = Storable(CODES.__contains__, name, f"cannot hold {{dtype}}: it holds only {', '.join(CODES)}")
 
     def prepare(self, source: Source) -> Source:
         return without_extras(source, self.name, keeps_type=source.model_type in list(ModelType))
-
-    def stored_type(self, name: str, tensor: Tensor, chosen: str) -> str:
-        if chosen in CODES:
-            return chosen
-        in_blocks = chosen in DTYPES and DTYPES[chosen].quantized
-        if not in_blocks or tensor.exact or not self.options.get("quantize") or self.options.get("strict"):
-            raise UnsupportedError(
-                f"tensor {name!r} would be {chosen}, but {self.name} holds only {', '.join(CODES)}; "
-                "give it one of those, or choose another layout"
-            )
-        # The mix chose it, so the next more precise type stands in.
-        if DTYPES["Q6_K"].fits(tensor.shape):
-            return "Q6_K"
-        cast = self.options.get("dtype")
-        return (
-            float_dtype(cast).name if cast is not None else tensor.dtype if tensor.dtype in CODES else "F32"
-        )
 
     def parts(self, source: Source) -> Sequence[Part]:
         entries, data, offset = {}, list[Part](), 0

@@ -1,0 +1,60 @@
+"""Keeping the GGUF keys that describe a model's types true once the types have been chosen."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from apr.constants import GGUF_KEYS_FILE
+from apr.planning.policy import Policy
+from apr.planning.recipes import RECIPES
+from apr.tensors.source import Source, Tensor
+from apr.tensors.target import Naming
+
+_QUANTIZATION_VERSION = 2
+_FLOAT_FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32}
+
+
+def label_types(encoded: Source, before: Source, policy: Policy, naming: Naming) -> Source:
+    """A GGUF file gets new labels. Any other format keeps the old keys, marked as out of date."""
+    if GGUF_KEYS_FILE not in encoded.files:
+        return encoded
+    from apr.formats.gguf.metadata import RETYPED, retyped
+
+    if any(tensor.dtype != before.tensors[name].dtype for name, tensor in encoded.tensors.items()):
+        encoded = replace(encoded, metadata=retyped(encoded.metadata))
+    if naming is Naming.GGUF and RETYPED in encoded.metadata.custom and encoded.tensors:
+        return _relabelled(encoded, policy)
+    return encoded
+
+
+def _relabelled(source: Source, policy: Policy) -> Source:
+    from apr.formats.gguf.header import KeysFile, read_keys
+    from apr.formats.gguf.types import BY_NAME
+    from apr.formats.gguf.values import Kind, typed
+
+    old = read_keys(source.files[GGUF_KEYS_FILE])
+    keys = {name: value for name, value in old.items() if not name.startswith("quantize.imatrix.")}
+    if "general.architecture" in keys or any(BY_NAME[t.dtype].quantized for t in source.tensors.values()):
+        keys["general.quantization_version"] = typed(Kind.U32, _QUANTIZATION_VERSION)
+        file_types = _FLOAT_FILE_TYPES | {name: recipe.file_type for name, recipe in RECIPES.items()}
+        label = policy.recipe.name if policy.recipe else _nearest_recipe(source.tensors)
+        if label in file_types:
+            keys["general.file_type"] = typed(Kind.U32, file_types[label])
+    if policy.imatrix:
+        from apr.planning.importance import provenance
+
+        keys |= provenance(os.fspath(policy.imatrix))
+    return replace(source, files={GGUF_KEYS_FILE: KeysFile(keys)})
+
+
+def _nearest_recipe(tensors: Mapping[str, Tensor]) -> str:
+    """The recipe or type that best names a mix that no recipe made."""
+    shares: Counter[str] = Counter()
+    for tensor in tensors.values():
+        shares[tensor.dtype] += tensor.elements
+    in_layers = {tensor.dtype for name, tensor in tensors.items() if name.startswith("blk.")}
+    for base in ("Q4_K", "Q5_K"):
+        if base in shares:
+            return f"{base}_M" if in_layers & {"Q6_K", "Q8_0"} else f"{base}_S"
+    return max(in_layers or shares, key=lambda dtype: (shares[dtype], dtype))

@@ -1,0 +1,57 @@
+"""Any source in GGUF's terms: a model that came from GGUF, a Hugging Face model, or bare tensors."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from apr.constants import GGUF_KEYS_FILE
+from apr.errors import UnsupportedError
+from apr.formats.gguf.header import KeysFile, read_keys
+from apr.formats.gguf.metadata import RETYPED, with_metadata
+from apr.formats.gguf.values import Keys
+from apr.formats.huggingface.config import CONFIG, Files
+from apr.tensors.source import Source, Tensor
+
+_LONGEST_NAME, _MOST_DIMENSIONS = 63, 4
+
+
+def has_gguf_names(source: Source) -> bool:
+    return GGUF_KEYS_FILE in source.files and (
+        CONFIG not in source.files or "token_embd.weight" in source.tensors
+    )
+
+
+def to_gguf(source: Source, *, may_decode: bool) -> Source:
+    """The source with GGUF's names and row order, and with GGUF's keys as its only attached file."""
+    files, notes = Files(source.files), list(source.notes)
+    tensors, custom = source.tensors, dict(source.metadata.custom)
+    keys: Keys = {}
+    if has_gguf_names(source):
+        keys = read_keys(source.files[GGUF_KEYS_FILE])
+        files.used.add(GGUF_KEYS_FILE)
+    elif CONFIG in files.paths:
+        from apr.mapping.export import export_model
+
+        keys, tensors = export_model(source, files, notes, may_decode=may_decode)
+        custom[RETYPED] = True  # No key describes the types yet.
+        if custom.get("format") == "pt":  # safetensors names its framework, which says nothing of this file.
+            del custom["format"]
+    else:
+        _check_bare(tensors)
+        custom[RETYPED] = True
+        notes.append(f"without a {CONFIG} this is a generic GGUF file, which llama.cpp will not run")
+    metadata = replace(source.metadata, custom=custom)
+    if metadata.model_card is not None:
+        files.used.add("README.md")
+    if unused := [path for path in files.paths if path not in files.used]:
+        notes.append(f"GGUF holds no attached files, so it leaves out {', '.join(unused)}")
+    keys_file = KeysFile(with_metadata(keys, metadata))
+    return replace(source, tensors=tensors, files={GGUF_KEYS_FILE: keys_file}, metadata=metadata, notes=notes)
+
+
+def _check_bare(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if len(name.encode()) > _LONGEST_NAME or len(tensor.shape) > _MOST_DIMENSIONS:
+            raise UnsupportedError(
+                f"tensor {name!r}: GGUF allows names of {_LONGEST_NAME} bytes and {_MOST_DIMENSIONS} "
+                f"dimensions, found {len(name.encode())} and {len(tensor.shape)}; rename or reshape it"
+            )

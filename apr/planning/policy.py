@@ -1,0 +1,91 @@
+"""The options that decide the tensors' types, checked once."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from apr.dtypes import DTYPES, KERNEL_FLOATS, find_dtype, float_dtype
+from apr.planning.globs import Globs
+from apr.planning.recipes import Recipe, find_recipe
+from apr.tensors.options import KEEP, Path, SaveOptions, mapping_option
+from apr.tensors.source import Source
+from apr.tensors.target import Storable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    recipe: Recipe | None
+    cast: str | None  # the type of the tensors that stay floating
+    overrides: Mapping[str, str]  # from glob to type
+    override_globs: Globs
+    exact: Globs
+    pure: bool
+    strict: bool
+    imatrix: Path | None
+    by_role: bool  # or else the recipe's main type is for every matrix
+
+    @classmethod
+    def of(cls, options: SaveOptions, *, by_role: bool = True) -> "Policy":
+        quantize, dtype, exact = options.get("quantize"), options.get("dtype"), options.get("exact") or ()
+        overrides = parse_overrides(options)
+        if options.get("imatrix") is not None and quantize is None and not overrides:
+            raise ValueError("imatrix guides quantizing, so it needs quantize")
+        return cls(
+            recipe=None if quantize is None else find_recipe(quantize),
+            cast=None if dtype is None else float_dtype(dtype).name,
+            overrides=overrides,
+            override_globs=Globs(overrides),
+            exact=Globs([exact] if isinstance(exact, str) else exact),
+            pure=bool(options.get("pure")),
+            strict=bool(options.get("strict")),
+            imatrix=options.get("imatrix"),
+            by_role=by_role,
+        )
+
+    @property
+    def quantizes(self) -> bool:
+        return self.recipe is not None or self.imatrix is not None
+
+    def check_storable(self, storable: Storable) -> None:
+        """Refuse a type that the caller named and the format lacks."""
+        overrides = (dtype for dtype in self.overrides.values() if dtype not in storable.decodes)
+        for dtype in (self.recipe and self.recipe.base, self.cast, *overrides):
+            if dtype and dtype != KEEP and not storable.holds(dtype):
+                raise ValueError(storable.refusal(dtype))
+
+    def mark_exact(self, source: Source) -> Source:
+        """Mark the tensors that the `exact` globs name, under all their aliases."""
+        if not self.exact:
+            return source
+        tensors = source.tensors
+        marked = {tensors[name].alias or name for name in tensors if self.exact.first_match([name])}
+        return replace(
+            source,
+            tensors={
+                name: tensor._replace(exact=True) if (tensor.alias or name) in marked else tensor
+                for name, tensor in tensors.items()
+            },
+        )
+
+    def importance(self, source: Source) -> Mapping[str, bytes] | None:
+        """The importance matrix's weights for the source's tensors, or None without one."""
+        if self.imatrix is None:
+            return None
+        from apr.planning.importance import read_importance
+
+        return read_importance(os.fspath(self.imatrix), source)
+
+
+def parse_overrides(options: SaveOptions) -> dict[str, str]:
+    """`tensor_types`, with each type under its proper name."""
+    return {glob: _override(name) for glob, name in mapping_option(options, "tensor_types").items()}
+
+
+def _override(name: str) -> str:
+    if isinstance(name, str) and name.lower() == KEEP:
+        return KEEP
+    dtype = find_dtype(str(name))
+    if dtype is None or not (dtype.encodable or dtype.name in KERNEL_FLOATS):
+        choices = [*(each.name for each in DTYPES.values() if each.encodable), *KERNEL_FLOATS, KEEP]
+        raise ValueError(f"a tensor's type must be one of {', '.join(choices).lower()}, not {name!r}")
+    return dtype.name
