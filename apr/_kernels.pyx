@@ -17,8 +17,8 @@ cdef extern from "apr.h" nogil:
 
     ctypedef struct apr_layout:
         const char *name
+        int ggml_id
         size_t block_length, block_bytes
-        bint writable
 
     ctypedef struct apr_importance:
         const void *values
@@ -36,6 +36,7 @@ cdef extern from "apr.h" nogil:
     ctypedef struct apr_fault:
         size_t index
         double value
+        bint out_of_memory
 
     ctypedef struct apr_product:
         apr_type type
@@ -48,11 +49,13 @@ cdef extern from "apr.h" nogil:
         pass
 
     const apr_layout *apr_layout_of(apr_type type)
+    bint apr_is_writable(apr_type type)
     void apr_init()
     const char *apr_backend_at(size_t index)
     const char *apr_backend_name()
     void apr_use_backend(size_t index)
     bint apr_recode(const apr_run *run, size_t threads, apr_fault *fault)
+    size_t apr_find_invalid(apr_type type, const void *blocks, size_t count)
     bint apr_importance_is_valid(const apr_importance *importance)
     void apr_linear(const apr_product *product, size_t threads, apr_team *team)
     uint32_t apr_crc32(uint32_t crc, const void *data, size_t size)
@@ -109,6 +112,17 @@ cdef size_t count_elements(Bytes data, apr_type type) except? 0:
     return data.size // layout.block_bytes * layout.block_length
 
 
+def types():
+    """The table of types: (ggml's id or None, block length, block bytes, whether it can be written) by name."""
+    cdef const apr_layout *layout
+    rows = {}
+    for name, code in TYPES.items():
+        layout = apr_layout_of(code)
+        ggml_id = layout.ggml_id if layout.ggml_id >= 0 else None
+        rows[name] = (ggml_id, layout.block_length, layout.block_bytes, apr_is_writable(code))
+    return rows
+
+
 def backend():
     """The name of the kernels in use: "scalar", "avx2", "avx512" or "neon"."""
     return apr_backend_name().decode()
@@ -141,7 +155,7 @@ def recode(src, str src_type, dst, str dst_type, importance, size_t first, size_
     cdef Bytes source = borrow(src), target, weights
     run.source, run.target = type_named(src_type), type_named(dst_type)
     cdef const apr_layout *layout = apr_layout_of(run.target)
-    if not layout.writable:
+    if not apr_is_writable(run.target):
         raise ValueError(f"{dst_type} can be read but not written")
     run.count = count_elements(source, run.source)
     if run.count % layout.block_length:
@@ -157,7 +171,19 @@ def recode(src, str src_type, dst, str dst_type, importance, size_t first, size_
             raise ValueError("importance must be finite and not negative")
     with nogil:
         succeeded = apr_recode(&run, threads, &fault)
+    if not succeeded and fault.out_of_memory:
+        raise MemoryError(f"no memory for the tables of the {dst_type} encoder")
     return None if succeeded else (fault.index, fault.value)
+
+
+def find_invalid(data, str type):
+    """The index of the first block with NaN or infinity for a value or a scale, or None."""
+    cdef Bytes blocks = borrow(data)
+    cdef apr_type code = type_named(type)
+    cdef size_t count = count_elements(blocks, code) // apr_layout_of(code).block_length, index
+    with nogil:
+        index = apr_find_invalid(code, blocks.start, count)
+    return index if index < count else None
 
 
 def linear(x, weights, str type, y, size_t outputs, size_t columns, size_t threads, size_t team):

@@ -6,37 +6,20 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum {
-    /* Every kernel reads and writes these directly. */
-    APR_F32,
-    APR_F16,
-    APR_BF16,
-    /* These are only read, through float32. */
-    APR_F64,
-    APR_F8_E4M3,
-    APR_F8_E5M2,
-    /* Block types. The last three are only read. */
-    APR_Q4_0,
-    APR_Q4_1,
-    APR_Q5_0,
-    APR_Q5_1,
-    APR_Q8_0,
-    APR_Q4_K,
-    APR_Q5_K,
-    APR_Q6_K,
-    APR_IQ4_NL,
-    APR_Q2_K,
-    APR_Q3_K,
-    APR_TYPE_COUNT
-} apr_type;
+#include "types/table.h"
+
+#define APR_ENUMERATOR(name, ...) APR_##name,
+typedef enum { APR_TYPES(APR_ENUMERATOR) APR_TYPE_COUNT } apr_type;
 
 typedef struct {
     const char *name;
+    int ggml_id;
     size_t block_length, block_bytes;
-    bool writable;
 } apr_layout;
 
 const apr_layout *apr_layout_of(apr_type type);
+/* Whether a run can be converted to this type. Every type can be read. */
+bool apr_is_writable(apr_type type);
 
 /* Choose the best backend. Call it once, before anything below. */
 void apr_init(void);
@@ -58,17 +41,23 @@ typedef struct {
     void *dst;
     size_t count;
     apr_importance importance;
-    bool huge; /* the output is too large to stay in the caches; apr_recode decides this */
+    /* apr_recode sets these two for the kernels. */
+    bool huge;         /* the output is too large to stay in the caches */
+    const void *state; /* what the encoder's `prepare` made of the importance */
 } apr_run;
 
 /* An element that the target type cannot hold. */
 typedef struct {
     size_t index;
     double value;
+    bool out_of_memory; /* then no element is at fault */
 } apr_fault;
 
 /* Quantize, dequantize, cast or requantize. On failure, `fault` is the first one in the run. */
 bool apr_recode(const apr_run *run, size_t threads, apr_fault *fault);
+/* The index of the first of `count` blocks that holds NaN or infinity, as a value or a scale; else `count`.
+ */
+size_t apr_find_invalid(apr_type type, const void *blocks, size_t count);
 /* Whether every weight is finite and not negative. */
 bool apr_importance_is_valid(const apr_importance *importance);
 

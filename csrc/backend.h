@@ -1,4 +1,4 @@
-/* The dispatch table. Each backend fills one, and all give the same bytes. */
+/* The tables of kernels: one for each type on each backend, and one for the backend as a whole. */
 #ifndef APR_BACKEND_H
 #define APR_BACKEND_H
 
@@ -11,14 +11,28 @@ typedef void apr_plane_kernel(const uint8_t *src, uint8_t *dst, size_t words, si
 typedef void apr_transpose_kernel(const uint8_t *src, size_t src_stride, uint8_t *dst, size_t rows,
                                   size_t columns, size_t item_size);
 
+/* One type's kernels on one backend. */
+typedef struct {
+    apr_run_kernel *decode; /* to F32, F16 or BF16 */
+    /* The first block with NaN or infinity for a value or a scale, or `count` if there is none. */
+    size_t (*find_invalid)(apr_type type, const uint8_t *blocks, size_t count);
+
+    /* The rest may be NULL. */
+    apr_run_kernel *encode;       /* from F32, F16 or BF16 */
+    apr_product_kernel *multiply; /* faster than the backend's multiply_decoded */
+    /* State that `encode` gets as `run->state`. It is prepared once for a call of apr_recode, with or without
+     * importance, in `state_size` bytes aligned to 64, and shared by all rows and threads. */
+    size_t (*state_size)(apr_type type, const apr_importance *importance);
+    void (*prepare)(apr_type type, const apr_importance *importance, void *state);
+} apr_kernels;
+
+/* Every backend gives the same bytes. Only products differ, in their last bits, with the order of sums. */
 typedef struct {
     const char *name;
-    apr_run_kernel *quantize; /* F32, F16 or BF16 to a 32-element type, by plain rounding */
-    apr_run_kernel *search;   /* the same to a K type, or to any 4- or 5-bit type with importance */
-    apr_run_kernel *decode;   /* a block type, F32, F16 or BF16 to one of those three */
+    const apr_kernels *types[APR_TYPE_COUNT];
     apr_plane_kernel *split_planes, *join_planes;
     apr_transpose_kernel *transpose;
-    apr_product_kernel *multiply; /* the one kernel whose last bits differ, with the order of summation */
+    apr_product_kernel *multiply_decoded; /* for any type, through its `decode` */
 } apr_backend;
 
 extern const apr_backend apr_scalar, apr_avx2, apr_avx512, apr_neon;
@@ -26,7 +40,6 @@ extern const apr_backend apr_scalar, apr_avx2, apr_avx512, apr_neon;
 const apr_backend *apr_active_backend(void);
 
 /* The scalar reference. The other backends hand it what is too short to fill a vector. */
-apr_run_kernel apr_scalar_quantize, apr_scalar_decode;
 apr_plane_kernel apr_scalar_split_planes, apr_scalar_join_planes;
 apr_transpose_kernel apr_scalar_transpose;
 

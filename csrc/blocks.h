@@ -1,4 +1,4 @@
-/* The block layouts, and the scalar conversions that all backends share. */
+/* The sizes of blocks, and the scalar conversions that all backends share. */
 #ifndef APR_BLOCKS_H
 #define APR_BLOCKS_H
 
@@ -12,66 +12,19 @@
 #error "apr needs a little-endian CPU"
 #endif
 
-enum { BLOCK = 32, SUPER_BLOCK = 256 };
+enum { BLOCK = 32, SUPER_BLOCK = 256 }; /* the two usual block lengths; none is longer */
 
-/* Every field is bytes, so a block may lie at any address. d, m and dmin are float16. */
-typedef struct {
-    uint8_t d[2], qs[16];
-} block_q4_0; /* also IQ4_NL */
-typedef struct {
-    uint8_t d[2], m[2], qs[16];
-} block_q4_1;
-typedef struct {
-    uint8_t d[2], qh[4], qs[16];
-} block_q5_0;
-typedef struct {
-    uint8_t d[2], m[2], qh[4], qs[16];
-} block_q5_1;
-typedef struct {
-    uint8_t d[2];
-    int8_t qs[32];
-} block_q8_0;
-typedef struct {
-    uint8_t scales[16], qs[64], d[2], dmin[2];
-} block_q2_k;
-typedef struct {
-    uint8_t hmask[32], qs[64], scales[12], d[2];
-} block_q3_k;
-typedef struct {
-    uint8_t d[2], dmin[2], scales[12], qs[128];
-} block_q4_k;
-typedef struct {
-    uint8_t d[2], dmin[2], scales[12], qh[32], qs[128];
-} block_q5_k;
-typedef struct {
-    uint8_t ql[128], qh[64];
-    int8_t scales[16];
-    uint8_t d[2];
-} block_q6_k;
+#define LAYOUT_ROW(name, ggml_id, length, bytes) {#name, ggml_id, length, bytes},
+static const apr_layout LAYOUTS[APR_TYPE_COUNT] = {APR_TYPES(LAYOUT_ROW)};
 
-static const apr_layout LAYOUTS[APR_TYPE_COUNT] = {
-    [APR_F32] = {"F32", 1, 4, true},
-    [APR_F16] = {"F16", 1, 2, true},
-    [APR_BF16] = {"BF16", 1, 2, true},
-    [APR_F64] = {"F64", 1, 8, false},
-    [APR_F8_E4M3] = {"F8_E4M3", 1, 1, false},
-    [APR_F8_E5M2] = {"F8_E5M2", 1, 1, false},
-    [APR_Q4_0] = {"Q4_0", BLOCK, sizeof(block_q4_0), true},
-    [APR_Q4_1] = {"Q4_1", BLOCK, sizeof(block_q4_1), true},
-    [APR_Q5_0] = {"Q5_0", BLOCK, sizeof(block_q5_0), true},
-    [APR_Q5_1] = {"Q5_1", BLOCK, sizeof(block_q5_1), true},
-    [APR_Q8_0] = {"Q8_0", BLOCK, sizeof(block_q8_0), true},
-    [APR_Q4_K] = {"Q4_K", SUPER_BLOCK, sizeof(block_q4_k), true},
-    [APR_Q5_K] = {"Q5_K", SUPER_BLOCK, sizeof(block_q5_k), true},
-    [APR_Q6_K] = {"Q6_K", SUPER_BLOCK, sizeof(block_q6_k), true},
-    [APR_IQ4_NL] = {"IQ4_NL", BLOCK, sizeof(block_q4_0), false},
-    [APR_Q2_K] = {"Q2_K", SUPER_BLOCK, sizeof(block_q2_k), false},
-    [APR_Q3_K] = {"Q3_K", SUPER_BLOCK, sizeof(block_q3_k), false},
-};
+#define BYTES_ROW(name, ggml_id, length, bytes) name##_BYTES = bytes,
+enum { APR_TYPES(BYTES_ROW) };
 
-static const int8_t IQ4_NL_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                         1,    13,   25,  38,  53,  69,  89,  113};
+/* A block's struct has only bytes for fields, so that it may lie at any address. */
+#define CHECK_LAYOUT(name, block) \
+    _Static_assert(sizeof(block) == name##_BYTES && _Alignof(block) == 1, #block " differs from the table")
 
+#define F16_MAX 65504.0f
 /* The least magnitudes that round to infinity. */
 #define F16_LIMIT 65520.0f
 #define BF16_LIMIT 0x1.ffp127f
@@ -81,14 +34,13 @@ INLINE size_t length_of(apr_type type) { return LAYOUTS[type].block_length; }
 INLINE size_t bytes_of(apr_type type, size_t count) {
     return count / LAYOUTS[type].block_length * LAYOUTS[type].block_bytes;
 }
-INLINE bool is_kernel_float(apr_type type) { return type <= APR_BF16; }
+/* The three types that every decoder writes and every encoder reads. */
+INLINE bool is_kernel_float(apr_type type) { return type == APR_F32 || type == APR_F16 || type == APR_BF16; }
 
-/* The 32-element types differ in three ways. Their fields lie in the order d, m, qh, qs. */
-INLINE bool has_minimum(apr_type type) { return type == APR_Q4_1 || type == APR_Q5_1; }
-INLINE bool has_fifth_bit(apr_type type) { return type == APR_Q5_0 || type == APR_Q5_1 || type == APR_Q5_K; }
-INLINE int top_code(apr_type type) { return type == APR_Q6_K ? 63 : has_fifth_bit(type) ? 31 : 15; }
-INLINE size_t qh_offset(apr_type type) { return has_minimum(type) ? 4 : 2; }
-INLINE size_t qs_offset(apr_type type) { return qh_offset(type) + (has_fifth_bit(type) ? 4 : 0); }
+/* The `width` bits of `word` from bit `position` up. */
+INLINE int bit_field(uint32_t word, int position, int width) {
+    return (int)(word >> position) & ((1 << width) - 1);
+}
 
 #define UNALIGNED_ACCESS(name, type)            \
     INLINE type read_##name(const void *from) { \
@@ -129,6 +81,8 @@ INLINE uint16_t narrow_bf16(float value) {
     uint32_t bits = bits_of(value);
     return (uint16_t)(isnan(value) ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
+
+INLINE float read_scale(const uint8_t *f16) { return widen_f16(read_u16(f16)); }
 
 /* Element `index` of an array of F32, F16 or BF16. */
 INLINE float read_element(apr_type type, const void *array, size_t index) {

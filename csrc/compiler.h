@@ -4,6 +4,8 @@
 
 #define PRAGMA(text) _Pragma(#text)
 
+enum { CACHE_LINE = 64 };
+
 /* The functions between BEGIN_TARGET("avx2") and END_TARGET may use those instructions. */
 #if defined(__clang__)
 #define BEGIN_TARGET(features) \
@@ -14,7 +16,9 @@
 #define SANITIZED
 #endif
 #else
-#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define BEGIN_TARGET(features) \
+    PRAGMA(GCC push_options)   \
+    PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
 #define UNROLL_FULLY PRAGMA(GCC unroll 32)
 #endif
@@ -28,5 +32,8 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL UNROLL_FULLY
 #endif
+
+/* For what is compiled once in each file that uses it, and is too large to copy into each caller. */
+#define OUT_OF_LINE static __attribute__((noinline, unused))
 
 #endif

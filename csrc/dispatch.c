@@ -84,12 +84,17 @@ void apr_init(void) {
 }
 
 const apr_layout *apr_layout_of(apr_type type) { return &LAYOUTS[type]; }
+bool apr_is_writable(apr_type type) { return apr_scalar.types[type]->encode; }
 const apr_backend *apr_active_backend(void) { return available[active].backend; }
 const char *apr_backend_at(size_t index) {
     return index < available_count ? available[index].backend->name : NULL;
 }
 const char *apr_backend_name(void) { return apr_active_backend()->name; }
 void apr_use_backend(size_t index) { active = index; }
+
+size_t apr_find_invalid(apr_type type, const void *blocks, size_t count) {
+    return apr_active_backend()->types[type]->find_invalid(type, blocks, count);
+}
 
 uint32_t apr_crc32(uint32_t crc, const void *data, size_t size) {
     return ~available[active].crc32(~crc, data, size);

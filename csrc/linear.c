@@ -1,4 +1,4 @@
-/* The matrix product: shares the rows of the weights out among threads, and holds the scalar kernel. */
+/* The matrix product: shares the rows of the weights out among threads. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -7,41 +7,16 @@
 #include "pool.h"
 
 enum {
-    LINE = 64,
-    ROW_STEP = LINE / sizeof(float), /* threads then seldom write to the same line of y */
-    MIN_TASK = 1 << 16,              /* multiplications that are worth handing to another thread */
-    TASKS_PER_THREAD = 4,            /* few, since each starts with nothing prefetched */
-    PANEL_BYTES = 128 << 10,         /* weights that stay in the second-level cache while all of x passes */
+    ROW_STEP = CACHE_LINE / sizeof(float), /* threads then seldom write to the same cache line of y */
+    MIN_TASK = 1 << 16,                    /* multiplications that are worth handing to another thread */
+    TASKS_PER_THREAD = 4,                  /* few, since each starts with nothing prefetched */
+    PANEL_BYTES = 128 << 10, /* weights that stay in the second-level cache while all of x passes */
 };
 
 float apr_f16_values[1 << 16];
 
 static void fill_f16_values(void) {
     for (uint32_t half = 0; half < 1 << 16; half++) apr_f16_values[half] = widen_f16((uint16_t)half);
-}
-
-static float dot(const float *values, const uint8_t *x, size_t count) {
-    float sums[8] = {0};
-    for (size_t start = 0; start < count; start += 8)
-        for (size_t i = 0; i < 8; i++) sums[i] += values[start + i] * read_element(APR_F32, x, start + i);
-    return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
-}
-
-void apr_scalar_multiply(const apr_product *product) {
-    const uint8_t *blocks = product->weights;
-    for (size_t output = 0; output < product->outputs; output++)
-        for (size_t column = 0; column < product->columns; column += SUPER_BLOCK) {
-            float values[SUPER_BLOCK];
-            const size_t count = min_size(SUPER_BLOCK, product->columns - column);
-            apr_scalar_decode(&(apr_run){
-                .from = product->type, .to = APR_F32, .src = blocks, .dst = values, .count = count});
-            blocks += bytes_of(product->type, count);
-            for (size_t input = 0; input < product->inputs; input++) {
-                uint8_t *y = result_at(product, input, output);
-                write_f32(y, (column ? read_f32(y) : 0.0f) +
-                                 dot(values, input_row(product, input) + column * sizeof(float), count));
-            }
-        }
 }
 
 typedef struct {
@@ -80,14 +55,18 @@ void apr_linear(const apr_product *product, size_t threads, apr_team *team) {
     const size_t x_count = product->inputs * product->columns, worthwhile = divide_up(MIN_TASK, x_count);
     const size_t share =
         threads > 1 ? divide_up(product->outputs / threads, TASKS_PER_THREAD) : product->outputs;
-    product_job job = {.product = *product, .kernel = apr_active_backend()->multiply};
+    const apr_backend *backend = apr_active_backend();
+    product_job job = {.product = *product, .kernel = backend->types[product->type]->multiply};
+    if (!job.kernel) job.kernel = backend->multiply_decoded;
     job.task_rows = round_up(share > worthwhile ? share : worthwhile, ROW_STEP);
     job.panel_rows = round_up(divide_up(PANEL_BYTES, bytes_of(product->type, product->columns)), ROW_STEP);
     job.tasks = divide_up(product->outputs, job.task_rows);
 
-    /* x is read once for each tile, and a load that straddles two lines costs double. */
-    void *aligned = (uintptr_t)product->x % LINE ? aligned_alloc(LINE, x_count * sizeof(float)) : NULL;
-    if (aligned) job.product.x = memcpy(aligned, product->x, x_count * sizeof(float));
+    /* x is read once for each tile, and a load that straddles two cache lines costs double. */
+    const size_t x_bytes = x_count * sizeof(float);
+    void *aligned =
+        (uintptr_t)product->x % CACHE_LINE ? aligned_alloc(CACHE_LINE, round_up(x_bytes, CACHE_LINE)) : NULL;
+    if (aligned) job.product.x = memcpy(aligned, product->x, x_bytes);
 
     /* Asked for fewer than its full size, a team would end its spare threads and start them again. */
     if (team && threads > 1 && job.tasks > 1) team(take_tasks, &job, (unsigned)threads, 0);

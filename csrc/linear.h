@@ -6,7 +6,6 @@
 
 /* No count in the product is zero. */
 typedef void apr_product_kernel(const apr_product *product);
-apr_product_kernel apr_scalar_multiply;
 
 /* Every float16, widened. A load from here broadcasts a block's scale with no work for the vector units. */
 extern float apr_f16_values[1 << 16];

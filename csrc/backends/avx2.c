@@ -1,12 +1,13 @@
-#include "backend.h"
+/* Compiles the file SOURCE for AVX2. */
+#include "../backend.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
+#define BACKEND avx2
 BEGIN_TARGET("avx2,fma,f16c")
-#include "vector/avx2.h"
-#include "kernels/all.h"
+#include "../vector/avx2.h"
+#include "../kernels/common.h"
+#include SOURCE
 END_TARGET
-
-const apr_backend apr_avx2 = {.name = "avx2", KERNELS};
 #endif

@@ -1,10 +1,11 @@
-#include "backend.h"
+/* Compiles the file SOURCE for NEON. */
+#include "../backend.h"
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
 
-#include "vector/neon.h"
-#include "kernels/all.h"
-
-const apr_backend apr_neon = {.name = "neon", KERNELS};
+#define BACKEND neon
+#include "../vector/neon.h"
+#include "../kernels/common.h"
+#include SOURCE
 #endif

@@ -1,14 +1,24 @@
-/* Every kernel, on whichever vector operations were included before. */
-#include "common.h"
-#include "quantize.h"
-#include "unpack.h"
-#include "decode.h"
-#include "shuffle.h"
-#include "multiply.h"
-#include "search.h"
-#include "pack.h"
-#include "encode.h"
+/* One backend's table: the kernels of every type, and those that belong to no type. */
 
-#define KERNELS                                                                             \
-    .quantize = quantize, .search = search, .decode = decode, .split_planes = split_planes, \
-    .join_planes = join_planes, .transpose = transpose, .multiply = multiply
+#define THIS_BACKEND JOIN(apr_, BACKEND)
+#define NAME_OF(backend) QUOTE(backend)
+#define QUOTE(text) #text
+#define KERNELS_ROW(type, ...) &KERNELS(type),
+
+#include "multiply_decoded.h"
+
+#if LANES > 1
+#include "shuffle.h"
+#define BYTE_KERNEL(name) name
+#else
+#define BYTE_KERNEL(name) apr_scalar_##name
+#endif
+
+const apr_backend THIS_BACKEND = {
+    .name = NAME_OF(BACKEND),
+    .types = {APR_TYPES(KERNELS_ROW)},
+    .split_planes = BYTE_KERNEL(split_planes),
+    .join_planes = BYTE_KERNEL(join_planes),
+    .transpose = BYTE_KERNEL(transpose),
+    .multiply_decoded = multiply_decoded,
+};

@@ -1,6 +1,15 @@
-/* Helpers that are written once on top of the vector operations. */
+/* What every file that is compiled for each backend starts with: helpers on top of the vector operations. */
 
-enum { ALL_LANES = (1 << LANES) - 1, CACHE_LINE = 64, READ_AHEAD = 12 << 10 };
+/* A type's apr_kernels on the backend that is being compiled, such as apr_avx2_Q4_K. */
+#define KERNELS(type) JOIN(JOIN(apr_, BACKEND), _##type)
+#define JOIN(a, b) JOIN_TOKENS(a, b)
+#define JOIN_TOKENS(a, b) a##b
+
+#define DECLARE_KERNELS(type, ...) \
+    extern const apr_kernels KERNELS(type) __attribute__((visibility("hidden")));
+APR_TYPES(DECLARE_KERNELS)
+
+enum { ALL_LANES = (1 << LANES) - 1, READ_AHEAD = 12 << 10 };
 
 /* Elements `index` onwards of an array of F32, F16 or BF16. */
 INLINE vfloat read_elements(apr_type type, const void *array, size_t index) {
@@ -16,7 +25,7 @@ INLINE void read_ahead(const uint8_t *src, size_t size) {
 
 INLINE vfloat clamp(vfloat v, float low, float high) { return lesser(greater(v, splat(low)), splat(high)); }
 
-/* NaN is not. */
+/* Whether every magnitude is below the limit. False for NaN. */
 INLINE bool all_below(vfloat v, float limit) {
     return mask_bits(less(magnitude(v), splat(limit))) == ALL_LANES;
 }

@@ -1,75 +1,101 @@
-/* From the lines that the search found to the bytes of blocks, still one block in each lane. */
+/* Encoding LANES blocks at a time, one in each lane. No step looks across lanes, so the bytes do not depend
+ * on their number. LANE_ENCODER(name, type, weighted) defines a run kernel on top of encode_blocks. */
 
-/* A block's fields as 32-bit words, before they leave their lanes. */
+/* The bytes of each lane's block, as little-endian words. They start as zeros. */
 typedef struct {
-    vuint d_and_min, scales[4], qh[16], qs[32];
-} fields;
+    vuint words[SUPER_BLOCK / 4];
+} packed_blocks;
+
+/* The type's file defines this. x[i] is element i of each block, and importance[i] its importance, in (0, 1],
+ * if `weighted`. `ahead` is the next pass's input, for prefetch_pass. False if a block cannot hold its
+ * values. */
+INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const vfloat *importance,
+                          uintptr_t ahead, packed_blocks *out);
+
+/* OR up to four bytes into each block, from byte `offset` on. */
+INLINE void pack_bytes(packed_blocks *out, size_t offset, vuint bytes) {
+    const int shift = (int)(offset % 4 * 8);
+    out->words[offset / 4] |= bytes << shift;
+    if (shift) out->words[offset / 4 + 1] |= bytes >> (32 - shift);
+}
+
+/* The inverse of two_bit_field: store the low two bits of each byte as elements 16 * j + 4 * quad onwards. */
+INLINE void pack_two_bit_fields(packed_blocks *out, size_t offset, size_t j, size_t quad, vuint bytes) {
+    pack_bytes(out, offset + j / 8 * 32 + j % 2 * 16 + 4 * quad,
+               (bytes & 0x03030303) << (int)(j / 2 % 4 * 2));
+}
 
 /* An integer of small magnitude, as a byte. */
 INLINE vuint byte_of(vfloat integer) { return float_bits(integer + 0x1.8p23f) & 255; }
 
-/* `codes` holds four codes, one a byte: those of elements 4 * quad onwards of group j. */
-INLINE void place_codes(apr_type type, fields *out, size_t j, size_t quad, vuint codes) {
-    const vuint nibbles = codes & 0x0F0F0F0F, tops = codes >> 4 & 0x03030303;
-    if (type == APR_Q6_K) {
-        out->qs[j / 8 * 16 + j % 4 * 4 + quad] |= nibbles << (int)(j / 4 % 2 * 4);
-        out->qh[j / 8 * 8 + j % 2 * 4 + quad] |= tops << (int)(j / 2 % 4 * 2);
-    } else if (is_k(type)) {
-        out->qs[j / 2 * 8 + quad] |= nibbles << (int)(j % 2 * 4);
-        if (has_fifth_bit(type)) out->qh[quad] |= tops << (int)j;
-    } else {
-        out->qs[quad % 4] |= nibbles << (int)(quad / 4 * 4);
-        /* The product gathers the low bit of each byte in the top four bits. */
-        if (has_fifth_bit(type)) out->qh[0] |= (tops * 0x10204080) >> 28 << (int)(4 * quad);
+/* The lanes are too many streams for the CPU to foresee. Call this for each part of a block in turn. */
+INLINE void prefetch_pass(uintptr_t ahead, size_t start, size_t count) {
+    for (size_t at = 0; at < count * sizeof(vfloat); at += CACHE_LINE)
+        __builtin_prefetch((const void *)(ahead + start * sizeof(vfloat) + at), 0, 2);
+}
+
+/* out[i] is element i of each lane's array. */
+INLINE void read_lanes(apr_type type, const uint8_t *const arrays[LANES], size_t count, vfloat *out) {
+    for (size_t i = 0; i < count; i += LANES) {
+        vfloat tile[LANES];
+        UNROLL for (size_t lane = 0; lane < LANES; lane++)
+            tile[lane] = read_elements(type, arrays[lane], i);
+        transpose_lanes(tile);
+        UNROLL for (size_t row = 0; row < LANES; row++)
+            out[i + row] = tile[row];
     }
 }
 
-INLINE void place_scales(apr_type type, fields *out, size_t j, const units *u, line best) {
-    if (!is_k(type)) {
-        out->d_and_min = f16_bits(best.scale + 0.0f) | f16_bits(best.offset + 0.0f) << 16; /* never -0 */
-        return;
-    }
-    const vuint scale = byte_of(best.scale * u->inverse_d), minimum = byte_of(-best.offset * u->inverse_dmin);
-    const int shift = (int)(j % 4 * 8);
-    if (type == APR_Q6_K) {
-        out->scales[j / 4] |= scale << shift;
-    } else if (j < 4) {
-        out->scales[0] |= scale << shift;
-        out->scales[1] |= minimum << shift;
-    } else {
-        out->scales[0] |= scale >> 4 << (shift + 6);
-        out->scales[1] |= minimum >> 4 << (shift + 6);
-        out->scales[2] |= ((scale & 15) | (minimum & 15) << 4) << shift;
-    }
+OUT_OF_LINE void gather(apr_type type, const uint8_t *const arrays[LANES], size_t count, vfloat *out) {
+    WITH_FLOAT_TYPE(type, read_lanes, arrays, count, out);
 }
 
-INLINE void place_group(apr_type type, fields *out, size_t j, const vfloat *x, const units *u, line best) {
-    const line inverse = inverse_of(best);
-    place_scales(type, out, j, u, best);
-    UNROLL for (size_t quad = 0; quad < group_length(type) / 4; quad++) {
-        vuint codes = {0};
-        UNROLL for (size_t i = 0; i < 4; i++)
-            codes |= byte_of(code_of(type, inverse, x[4 * quad + i]) - lowest_code(type)) << (int)(8 * i);
-        place_codes(type, out, j, quad, codes);
-    }
+/* Importance as a share of the block's greatest, and never quite zero, so that every fit has a solution. */
+INLINE void normalise(vfloat *importance, size_t count) {
+    vfloat greatest = splat(0.0f);
+    for (size_t i = 0; i < count; i++) greatest = greater(greatest, importance[i]);
+    const vfloat inverse = reciprocal(greatest);
+    for (size_t i = 0; i < count; i++) importance[i] = fused(importance[i], inverse, splat(0x1p-40f));
 }
 
-/* Write the first `size` bytes of one lane's words, and return their end. */
-INLINE uint8_t *write_field(uint8_t *dst, const vuint *words, size_t lane, size_t size) {
-    UNROLL for (size_t at = 0; at < size; at += 4)
-        memcpy(dst + at, (const uint8_t *)&words[at / 4] + 4 * lane, min_size(4, size - at));
-    return dst + size;
+INLINE void write_lane(apr_type type, uint8_t *dst, const packed_blocks *from, size_t lane) {
+    const size_t size = LAYOUTS[type].block_bytes;
+    PRAGMA(GCC unroll 16)
+    for (size_t word = 0; word < size / 4; word++)
+        memcpy(dst + 4 * word, (const uint8_t *)&from->words[word] + 4 * lane, 4);
+    memcpy(dst + size / 4 * 4, (const uint8_t *)&from->words[size / 4] + 4 * lane, size % 4);
 }
 
-INLINE uint8_t *write_block(apr_type type, uint8_t *dst, const fields *from, size_t lane) {
-    if (type == APR_Q6_K) {
-        dst = write_field(dst, from->qs, lane, 128);
-        dst = write_field(dst, from->qh, lane, 64);
-        dst = write_field(dst, from->scales, lane, 16);
-        return write_field(dst, &from->d_and_min, lane, 2);
+INLINE bool encode_in_lanes(apr_type type, bool weighted, const apr_run *run) {
+    const size_t length = length_of(type), blocks = run->count / length, stride = bytes_of(run->from, length);
+    size_t column = run->importance.first;
+    uint8_t *dst = run->dst;
+    for (size_t done = 0; done < blocks; done += LANES) {
+        const size_t used = min_size(LANES, blocks - done); /* any other lanes repeat the last block */
+        const uint8_t *arrays[LANES];
+        vfloat x[SUPER_BLOCK], importance[SUPER_BLOCK];
+        if (weighted) {
+            for (size_t lane = 0; lane < LANES; lane++) {
+                arrays[lane] = (const uint8_t *)run->importance.values + bytes_of(APR_F32, column);
+                column = column + length < run->importance.columns ? column + length : 0;
+            }
+            gather(APR_F32, arrays, length, importance);
+            normalise(importance, length);
+        }
+        for (size_t lane = 0; lane < LANES; lane++)
+            arrays[lane] = (const uint8_t *)run->src + (done + min_size(lane, used - 1)) * stride;
+        gather(run->from, arrays, length, x);
+
+        packed_blocks encoded;
+        memset(&encoded, 0, (LAYOUTS[type].block_bytes / 4 + 1) * sizeof(vuint));
+        if (!encode_blocks(type, weighted, x, importance, (uintptr_t)arrays[LANES - 1] + stride, &encoded))
+            return false;
+        for (size_t lane = 0; lane < used; lane++, dst += bytes_of(type, length))
+            write_lane(type, dst, &encoded, lane);
     }
-    dst = write_field(dst, &from->d_and_min, lane, is_symmetric(type) ? 2 : 4);
-    if (is_k(type)) dst = write_field(dst, from->scales, lane, 12);
-    if (has_fifth_bit(type)) dst = write_field(dst, from->qh, lane, length_of(type) / 8);
-    return write_field(dst, from->qs, lane, length_of(type) / 2);
+    return true;
 }
+
+/* One function each, or their stack frames might add up. */
+#define LANE_ENCODER(name, type, weighted) \
+    OUT_OF_LINE bool name(const apr_run *run) { return encode_in_lanes(type, weighted, run); }

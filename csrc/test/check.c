@@ -50,7 +50,7 @@ static uint8_t input[8 * MOST], output[4 * MOST];
 
 static uint32_t check_encoder(apr_type from, apr_type to, const float *importance, uint32_t checksum) {
     const size_t count = 35 * length_of(to); /* two passes of the widest backend, and a tail */
-    apr_run run = {from, to, input, output, count, {importance, COLUMNS, SUPER_BLOCK}, false};
+    apr_run run = {from, to, input, output, count, .importance = {importance, COLUMNS, SUPER_BLOCK}};
     for (size_t i = 0; i < count; i++) write_value(from, input, i, awkward_value(i / length_of(to), i));
     REQUIRE(compare_recode(run, next_random() % 64, 1), "finite values were refused");
     apr_fault fault;
@@ -71,8 +71,9 @@ static uint32_t check_encoders(void) {
         importance[i] = i < 40 || i % 7 == 0 ? 0.0f : i % 101 ? fabsf(bell()) : 1e6f;
     uint32_t checksum = 0;
     for (apr_type from = APR_F32; from <= APR_F64; from++)
-        for (apr_type to = APR_Q4_0; to <= APR_Q6_K; to++)
-            checksum = check_encoder(from, to, importance, check_encoder(from, to, NULL, checksum));
+        for (apr_type to = 0; to < APR_TYPE_COUNT; to++)
+            if (apr_is_writable(to) && !is_kernel_float(to))
+                checksum = check_encoder(from, to, importance, check_encoder(from, to, NULL, checksum));
     return checksum;
 }
 
@@ -103,10 +104,10 @@ static void check_streaming(void) {
             apr_run run = {from, APR_F32, input, output, 35 * length_of(from), .huge = true};
             const size_t size = 4 * run.count;
             buffer found = allocate(size, skew, NULL);
-            REQUIRE(apr_scalar_decode(&run), "overflow");
+            REQUIRE(apr_scalar.types[from]->decode(&run), "overflow");
             run.dst = found.data;
-            REQUIRE(apr_active_backend()->decode(&run) && !memcmp(found.data, output, size), "skew %zu",
-                    skew);
+            REQUIRE(apr_active_backend()->types[from]->decode(&run) && !memcmp(found.data, output, size),
+                    "skew %zu", skew);
             free(found.allocation);
         }
     }
@@ -121,10 +122,10 @@ static void check_streaming_q8_0(void) {
             apr_run run = {APR_F32, APR_Q8_0, values, output, 67 * BLOCK, .huge = true};
             const size_t size = bytes_of(APR_Q8_0, run.count);
             buffer found = allocate(size, skew, NULL);
-            REQUIRE(apr_scalar_quantize(&run), "overflow");
+            REQUIRE(apr_scalar.types[APR_Q8_0]->encode(&run), "overflow");
             run.dst = found.data;
-            REQUIRE(apr_active_backend()->quantize(&run) && !memcmp(found.data, output, size), "skew %zu",
-                    skew);
+            REQUIRE(apr_active_backend()->types[APR_Q8_0]->encode(&run) && !memcmp(found.data, output, size),
+                    "skew %zu", skew);
             free(found.allocation);
         }
     }
@@ -147,7 +148,8 @@ static void check_products(void) {
     for (size_t i = 0; i < 7 * COLUMNS; i++) x[i] = bell();
     fill_bytes(input, sizeof input);
     for (size_t i = 1; i < sizeof input; i += 2) input[i] &= 0xBF; /* every scale is finite */
-    for (apr_type type = APR_Q4_0; type < APR_TYPE_COUNT; type++) {
+    for (apr_type type = 0; type < APR_TYPE_COUNT; type++) {
+        if (length_of(type) == 1) continue;
         for (size_t inputs = 0; inputs <= 7; inputs++)
             for (size_t outputs = 1; outputs <= 7; outputs++) {
                 const size_t columns = (1 + outputs % 3) * length_of(type), skew = next_random() % 64;

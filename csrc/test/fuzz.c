@@ -1,8 +1,4 @@
-/* A libFuzzer target: every backend against the scalar one, on any bytes. From the project's folder:
- *
- *     clang -std=c11 -O1 -g -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
- *         csrc/test/fuzz.c csrc/[a-z]*.c -lm -pthread -o build/fuzz && build/fuzz -max_total_time=60
- */
+/* A libFuzzer target: every backend against the scalar one, on any bytes. `make fuzz` builds and runs it. */
 #include "compare.h"
 #include "product.h"
 
@@ -13,7 +9,7 @@ static void fuzz_recode(const uint8_t *header, const uint8_t *data, size_t size)
     static uint8_t src[LONGEST];
     static float importance[SUPER_BLOCK];
     const apr_type from = header[2] % APR_TYPE_COUNT, to = header[3] % APR_TYPE_COUNT;
-    if (!LAYOUTS[to].writable || !size) return;
+    if (!apr_is_writable(to) || !size) return;
     const size_t unit = length_of(from) > length_of(to) ? length_of(from) : length_of(to);
     apr_run run = {
         .from = from, .to = to, .src = src, .count = header[4] % (unit == SUPER_BLOCK ? 20 : 70) * unit};
@@ -30,7 +26,7 @@ static void fuzz_product(const uint8_t *header, const uint8_t *data, size_t size
     static uint8_t bytes[LONGEST];
     if (!size) return;
     for (size_t i = 0; i < LONGEST; i++) bytes[i] = data[i % size];
-    const apr_type type = APR_Q4_0 + header[2] % (APR_TYPE_COUNT - APR_Q4_0);
+    const apr_type type = header[2] % APR_TYPE_COUNT;
     const size_t columns = (1 + header[5] % 3) * length_of(type);
     compare_product((apr_product){type, bytes + 1, bytes, NULL, header[3] % 10, header[4] % 10, columns, 0},
                     header[1] % 64, 1);

@@ -1,5 +1,83 @@
-/* The five 32-element types, by plain rounding. The bytes equal reference.c's.
- * A pass takes LANES blocks, so that their reductions and their one division share vectors. */
+/* The types of simple.c, by plain rounding, which gives ggml's bytes:
+ *
+ *     Q8_0         d = max |x| / 127                       code = round(x / d), ties away from zero
+ *     Q4_0, Q5_0   d = -peak / zero_code                   code = trunc(x / d + zero_code + 0.5)
+ *     Q4_1, Q5_1   d = (max x - min x) / highest_code      code = trunc((x - min x) / d + 0.5)
+ *
+ * x / d stands for x times the reciprocal of d, before d is rounded to float16. */
+
+/* Zero where the scale is too small to invert, so that such a block decodes to zeros. */
+static float invert(float scale) {
+    float inverse = 1.0f / scale;
+    return isfinite(inverse) ? inverse : 0.0f;
+}
+
+static bool write_scale(uint8_t *field, float scale) {
+    write_u16(field, narrow_f16(scale));
+    return fabsf(scale) < F16_LIMIT;
+}
+
+/* The first element of the greatest magnitude, with its sign. */
+static float peak_of(const float x[BLOCK]) {
+    float peak = 0.0f;
+    for (int i = 0; i < BLOCK; i++)
+        if (fabsf(x[i]) > fabsf(peak)) peak = x[i];
+    return peak;
+}
+
+static bool quantize_q8_0(const float x[BLOCK], uint8_t *block) {
+    float scale = fabsf(peak_of(x)) / 127.0f, inverse = invert(scale);
+    for (int i = 0; i < BLOCK; i++) block[2 + i] = (uint8_t)(int)roundf(x[i] * inverse);
+    return write_scale(block, scale);
+}
+
+static bool quantize_nibbles(apr_type type, const float x[BLOCK], uint8_t *block) {
+    int top = top_code(type), codes[BLOCK];
+    float scale, low = 0.0f, zero_code = 0.0f;
+    if (has_minimum(type)) {
+        float high = low = x[0];
+        for (int i = 1; i < BLOCK; i++) {
+            if (x[i] < low) low = x[i];
+            if (x[i] > high) high = x[i];
+        }
+        scale = (high - low) / (float)top;
+        if (!write_scale(block + 2, low)) return false;
+    } else {
+        zero_code = (float)(top + 1) / 2;
+        scale = peak_of(x) / -zero_code;
+    }
+    if (!write_scale(block, scale)) return false;
+
+    float inverse = invert(scale);
+    uint32_t fifth_bits = 0;
+    for (int i = 0; i < BLOCK; i++) {
+        int code = (int)((x[i] - low) * inverse + (zero_code + 0.5f));
+        codes[i] = code < top ? code : top;
+        fifth_bits |= (uint32_t)(codes[i] >> 4) << i;
+    }
+    if (has_fifth_bit(type)) write_u32(block + qh_offset(type), fifth_bits);
+    uint8_t *qs = block + qs_offset(type);
+    for (int i = 0; i < 16; i++) qs[i] = (uint8_t)((codes[i] & 15) | codes[i + 16] << 4);
+    return true;
+}
+
+/* The oracle for the vector code below, which also hands it the last few blocks. */
+static bool round_one_by_one(const apr_run *run) {
+    uint8_t *block = run->dst;
+    for (size_t start = 0; start < run->count; start += BLOCK, block += LAYOUTS[run->to].block_bytes) {
+        float x[BLOCK];
+        for (size_t i = 0; i < BLOCK; i++) {
+            x[i] = read_element(run->from, run->src, start + i);
+            if (!isfinite(x[i])) return false;
+        }
+        bool fits = run->to == APR_Q8_0 ? quantize_q8_0(x, block) : quantize_nibbles(run->to, x, block);
+        if (!fits) return false;
+    }
+    return true;
+}
+
+#if LANES > 1
+/* A pass takes LANES blocks, so that their reductions and their one division share vectors. */
 
 /* Lane i of the result is the greatest, or the least, lane of v[i]. */
 INLINE vfloat reduce_each(vfloat v[LANES], bool greatest) {
@@ -129,7 +207,7 @@ INLINE bool quantize_as(apr_type from, apr_type to, const apr_run *run) {
     const uint8_t *src = run->src;
     uint8_t *dst = run->dst;
     pass_scales scales[2];
-    /* Q8_0 writes so much that reading each line before storing to it shows. */
+    /* Q8_0 writes so much that reading each cache line before storing to it shows. */
     enum { STAGED = LANES * (BLOCK + 2) / 16 };
     const bool stream = to == APR_Q8_0 && LANES % 8 == 0 && run->huge && (uintptr_t)dst % 16 == 0;
     vbytes staged[STAGED];
@@ -140,19 +218,17 @@ INLINE bool quantize_as(apr_type from, apr_type to, const apr_run *run) {
         uint8_t *place = dst + (i - 1) * bytes_of(to, PASS);
         round_blocks(from, to, src + (i - 1) * bytes_of(from, PASS), &scales[(i - 1) % 2],
                      stream ? (uint8_t *)staged : place);
-        if (stream) UNROLL for (size_t at = 0; at < STAGED; at++) stream_bytes(place + 16 * at, staged[at]);
+        if (stream) UNROLL
+            for (size_t at = 0; at < STAGED; at++) stream_bytes(place + 16 * at, staged[at]);
     }
     if (stream) finish_streaming();
     apr_run rest = part_of(run, passes * PASS, run->count % PASS);
-    return apr_scalar_quantize(&rest);
+    return round_one_by_one(&rest);
 }
 
-static bool quantize(const apr_run *run) {
-    switch (run->to) {
-    case APR_Q4_0: return WITH_FLOAT_TYPE(run->from, quantize_as, APR_Q4_0, run);
-    case APR_Q4_1: return WITH_FLOAT_TYPE(run->from, quantize_as, APR_Q4_1, run);
-    case APR_Q5_0: return WITH_FLOAT_TYPE(run->from, quantize_as, APR_Q5_0, run);
-    case APR_Q5_1: return WITH_FLOAT_TYPE(run->from, quantize_as, APR_Q5_1, run);
-    default: return WITH_FLOAT_TYPE(run->from, quantize_as, APR_Q8_0, run);
-    }
+INLINE bool round_run(apr_type to, const apr_run *run) {
+    return WITH_FLOAT_TYPE(run->from, quantize_as, to, run);
 }
+#else
+INLINE bool round_run(apr_type to, const apr_run *run) { return round_one_by_one(run); }
+#endif

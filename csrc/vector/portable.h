@@ -8,6 +8,7 @@ typedef bool vmask;
 
 INLINE vfloat splat(float value) { return value; }
 INLINE vfloat read_floats(const void *from) { return read_f32(from); }
+INLINE void write_floats(void *to, vfloat v) { write_f32(to, v); }
 INLINE vfloat read_f16s(const void *from) { return read_element(APR_F16, from, 0); }
 INLINE vfloat read_bf16s(const void *from) { return read_element(APR_BF16, from, 0); }
 
@@ -33,6 +34,7 @@ INLINE vfloat square_root(vfloat v) { return sqrtf(v); }
 INLINE vfloat nearest(vfloat v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
 INLINE vfloat nearest_f16(vfloat v) { return widen_f16(narrow_f16(v)); }
 INLINE vuint f16_bits(vfloat v) { return narrow_f16(v); }
+INLINE vfloat to_float(vint v) { return (float)v; }
 INLINE vuint float_bits(vfloat v) { return bits_of(v); }
 
 INLINE vmask less(vfloat a, vfloat b) { return a < b; }

@@ -2,45 +2,26 @@
 
 import functools
 import platform
-import shutil
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import apr
+from tests.csrc.program import build_program, run
 
 pytestmark = pytest.mark.native
 
-CSRC = Path(__file__).parents[2] / "csrc"
 HOST = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
-FLAGS = ["-std=c11", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
-WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes", "-Wvla", "-Werror"]
 SANITIZERS = ["-O1", "-gline-tables-only", "-fno-sanitize-recover=all", "-fsanitize=address,undefined"]
 
 # Of the bytes that the encoders give for check.c's inputs. It changes only with the search itself.
 CHECKSUM = "d496bc1e"
 
 
-def run(program, *arguments, cwd=None):
-    if not shutil.which(program):
-        pytest.fail(f"{program} is not installed; docs/kernels.md lists what these tests need")
-    result = subprocess.run([program, *arguments], capture_output=True, text=True, cwd=cwd, timeout=600)
-    assert result.returncode == 0, result.stderr[-4000:]
-    return result
-
-
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     @functools.cache
     def build(compiler, *options, main="check.c"):
-        folder = tmp_path_factory.mktemp("native")
-        compile_one = functools.partial(run, compiler, *FLAGS, *WARNINGS, *options, "-c", cwd=folder)
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(compile_one, [*CSRC.glob("*.c"), CSRC / "test" / main]))
-        run(compiler, *options, *folder.glob("*.o"), "-lm", "-pthread", "-o", folder / "program")
-        return folder / "program"
+        return build_program(tmp_path_factory.mktemp("native"), main, compiler, *options)
 
     return build
 

@@ -37,11 +37,12 @@ def fuzz_parser(name, seconds):
 
 
 def fuzz_kernels(seconds):
-    arguments, program = flags("kernels", seconds), ROOT / "build" / "fuzz" / "kernels-fuzzer"
+    from tests.csrc.program import build_program
+
+    arguments, folder = flags("kernels", seconds), ROOT / "build" / "fuzz" / "kernels-fuzzer-objects"
+    folder.mkdir(exist_ok=True)
     sanitized = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all", "-gline-tables-only"]
-    sources = [ROOT / "csrc" / "test" / "fuzz.c", *ROOT.glob("csrc/*.c")]
-    options = ["-std=c11", "-O1", "-ffp-contract=off", "-lm", "-pthread", "-o", program]
-    subprocess.run(["clang", *sanitized, *sources, *options], check=True)
+    program = build_program(folder, "fuzz.c", "clang", "-O1", *sanitized)
     sys.exit(subprocess.run([program, *arguments], check=False).returncode)
 
 

@@ -1,0 +1,124 @@
+/* The types whose blocks hold one floating-point number. */
+#include "../kernels/decode.h"
+
+/* False if a finite value became infinite. */
+static bool write_element(apr_type type, uint8_t *at, float value) {
+    if (type == APR_F32) {
+        write_f32(at, value);
+        return true;
+    }
+    write_u16(at, type == APR_F16 ? narrow_f16(value) : narrow_bf16(value));
+    return !isfinite(value) || fabsf(value) < (type == APR_F16 ? F16_LIMIT : BF16_LIMIT);
+}
+
+/* Among F32, F16 and BF16. */
+static bool cast_one_by_one(const apr_run *run) {
+    uint8_t *out = run->dst;
+    for (size_t i = 0; i < run->count; i++, out += LAYOUTS[run->to].block_bytes)
+        if (!write_element(run->to, out, read_element(run->from, run->src, i))) return false;
+    return true;
+}
+
+#if LANES > 1
+#include "../kernels/store.h"
+
+INLINE bool cast_as(apr_type to, apr_type from, bool stream, const apr_run *run) {
+    const size_t whole = run->count - run->count % LANES;
+    const uint8_t *src = run->src;
+    uint8_t *dst = run->dst;
+    vuint highest_rank = {0};
+    for (size_t done = 0; done < whole;
+         done += LANES, src += bytes_of(from, LANES), dst += bytes_of(to, LANES)) {
+        if (stream) read_ahead(src, bytes_of(from, LANES));
+        write_elements(to, dst, read_elements(from, src, 0), stream, &highest_rank);
+    }
+    const apr_run rest = part_of(run, whole, run->count - whole);
+    return finish_writing(to, stream, highest_rank) && cast_one_by_one(&rest);
+}
+
+INLINE bool cast_from(apr_type from, const apr_run *run) { return WITH_OUTPUT(cast_as, from, run); }
+static bool cast(const apr_run *run) { return WITH_FLOAT_TYPE(run->from, cast_from, run); }
+#else
+static bool cast(const apr_run *run) { return cast_one_by_one(run); }
+#endif
+
+/* An inexact result takes the odd neighbour, so that a second rounding, to 16 bits, is still correct. */
+static float narrow_to_odd(double value) {
+    float nearest = (float)value;
+    if (isnan(value) || nearest == value || bits_of(nearest) & 1) return nearest;
+    return float_of(fabs(nearest) > fabs(value) ? bits_of(nearest) - 1 : bits_of(nearest) + 1);
+}
+
+/* False if a finite value became infinite. */
+static bool narrow_f64(const apr_run *run, float *values) {
+    const uint8_t *src = run->src;
+    bool twice = run->to == APR_F16 || run->to == APR_BF16, overflowed = false;
+    for (size_t i = 0; i < run->count; i++) {
+        double value = read_f64(src + 8 * i);
+        values[i] = twice ? narrow_to_odd(value) : (float)value;
+        overflowed |= isinf(values[i]) && isfinite(value);
+    }
+    return !overflowed;
+}
+
+static bool decode_f64(const apr_run *run) {
+    enum { STAGE = 1024 };
+    for (size_t start = 0; start < run->count; start += STAGE) {
+        float values[STAGE];
+        apr_run part = part_of(run, start, min_size(STAGE, run->count - start));
+        const bool fits = narrow_f64(&part, values);
+        part.from = APR_F32;
+        part.src = values;
+        if (!cast(&part) || !fits) return false;
+    }
+    return true;
+}
+
+/* Placed in a float16, whose exponent has one more bit, an E4M3 is 256 times too small. */
+INLINE void widen_e4m3(apr_type type, const void *element, float *y) {
+    const uint8_t byte = *(const uint8_t *)element;
+    *y =
+        (byte & 0x7F) == 0x7F ? NAN : widen_f16((uint16_t)((byte & 0x80) << 8 | (byte & 0x7F) << 7)) * 256.0f;
+}
+
+/* An E5M2 is the upper half of a float16. */
+INLINE void widen_e5m2(apr_type type, const void *element, float *y) {
+    *y = widen_f16((uint16_t)(*(const uint8_t *)element << 8));
+}
+
+static bool decode_e4m3(const apr_run *run) { return decode_by_blocks(APR_F8_E4M3, widen_e4m3, run); }
+static bool decode_e5m2(const apr_run *run) { return decode_by_blocks(APR_F8_E5M2, widen_e5m2, run); }
+
+/* Defines a `find_invalid` kernel for words that are NaN or infinite when they have all the bits of `mask`.
+ * The inner loop has no branch, so that the compiler vectorises it. */
+#define FIND_NON_FINITE(name, word, mask)                                          \
+    INLINE word name##_at(const uint8_t *data, size_t i) {                         \
+        word bits;                                                                 \
+        memcpy(&bits, data + i * sizeof bits, sizeof bits);                        \
+        return (bits & mask) == mask;                                              \
+    }                                                                              \
+    static size_t name(apr_type type, const uint8_t *data, size_t count) {         \
+        enum { STEP = 1024 / sizeof(word) };                                       \
+        size_t start = 0;                                                          \
+        for (; start + STEP <= count; start += STEP) {                             \
+            word found = 0;                                                        \
+            read_ahead(data + start * sizeof(word), STEP * sizeof(word));          \
+            for (size_t i = 0; i < STEP; i++) found |= name##_at(data, start + i); \
+            if (found) break;                                                      \
+        }                                                                          \
+        while (start < count && !name##_at(data, start)) start++;                  \
+        return start;                                                              \
+    }
+FIND_NON_FINITE(invalid_f32, uint32_t, 0x7F800000)
+FIND_NON_FINITE(invalid_f16, uint16_t, 0x7C00)
+FIND_NON_FINITE(invalid_bf16, uint16_t, 0x7F80)
+FIND_NON_FINITE(invalid_f64, uint64_t, 0x7FF0000000000000)
+FIND_NON_FINITE(invalid_e4m3, uint8_t, 0x7F)
+FIND_NON_FINITE(invalid_e5m2, uint8_t, 0x7C)
+
+const apr_kernels KERNELS(F32) = {.decode = cast, .find_invalid = invalid_f32, .encode = cast};
+const apr_kernels KERNELS(F16) = {.decode = cast, .find_invalid = invalid_f16, .encode = cast};
+const apr_kernels KERNELS(BF16) = {.decode = cast, .find_invalid = invalid_bf16, .encode = cast};
+const apr_kernels KERNELS(F64) = {.decode = decode_f64, .find_invalid = invalid_f64};
+const apr_kernels KERNELS(F8_E4M3) = {.decode = decode_e4m3, .find_invalid = invalid_e4m3};
+const apr_kernels KERNELS(F8_E5M2) = {.decode = decode_e5m2, .find_invalid = invalid_e5m2};

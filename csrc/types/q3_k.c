@@ -1,0 +1,50 @@
+/* Q3_K: super-blocks of sixteen groups of 16, each with a 6-bit scale s.
+ *
+ *     value = d * (s - 32) * (code - 4)
+ *
+ * qs holds the low two bits of each code. Bit j of hmask[i] is the high bit of element 32 * j + i. */
+#include "../kernels/unpack.h"
+
+typedef struct {
+    uint8_t hmask[32], qs[64], scales[12], d[2];
+} block_q3_k;
+CHECK_LAYOUT(Q3_K, block_q3_k);
+
+/* Decoding */
+
+INLINE void decode_block(apr_type type, const void *bytes, float *y) {
+    const block_q3_k *block = bytes;
+    const float d = read_scale(block->d);
+    for (int i = 0; i < SUPER_BLOCK; i++) {
+        const int j = i / 16;
+        const int scale = bit_field(block->scales[j % 8], j / 8 * 4, 4) +
+                          16 * bit_field(block->scales[8 + j % 4], j / 4 * 2, 2);
+        const int code = two_bit_field(block->qs, i) + 4 * bit_field(block->hmask[i % 32], i / 32, 1);
+        y[i] = d * (float)(scale - 32) * (float)(code - 4);
+    }
+}
+
+#if LANES > 1
+INLINE void unpack_scales(apr_type type, bool for_product, const void *bytes, block_scales *out) {
+    const block_q3_k *block = bytes;
+    const uint32_t a = read_u32(block->scales), b = read_u32(block->scales + 4),
+                   tops = read_u32(block->scales + 8);
+    const vbytes low = (vbytes)(vwords){a, b, a >> 4, b >> 4},
+                 high = (vbytes)(vwords){tops << 4, tops << 2, tops, tops >> 2};
+    multiply_out(((low & 15) | (high & 48)) - 32, 16, read_f16(block->d), out->scale);
+}
+
+INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, const block_scales *scales,
+                            int slice, int part) {
+    const block_q3_k *block = bytes;
+    const vbytes high = bit_fields(block->hmask + slice % 2 * SLICE, slice / 2, 1, 2);
+    return floats_of((two_bit_fields(block->qs, slice, 0) | high) - 4, part) * scales->scale[slice];
+}
+
+INLINE tiling tiling_of(apr_type type, int inputs) { return (tiling){.outputs = 1}; }
+#endif
+
+UNPACKING_KERNELS(Q3_K, decode_block)
+
+const apr_kernels KERNELS(Q3_K) = {
+    .decode = decode_Q3_K, .find_invalid = find_invalid_trailing_scale, .multiply = multiply_Q3_K};
