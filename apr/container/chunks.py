@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from apr import _kernels
 from apr.constants import CHUNK_TARGET, TAG_SIZE, Compression
 from apr.container.codecs import Codec, decompress
-from apr.container.front import Placed, damaged
+from apr.container.header_block import Placed, damaged
 from apr.container.records import Record, digest_of, record_format
 from apr.errors import AprError, ChecksumError, DecryptionError, SignatureError
 from apr.storage.base import Storage

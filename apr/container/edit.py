@@ -8,8 +8,8 @@ from typing import Any
 
 from apr.constants import Flags
 from apr.container.chunks import ChunkedData, ChunkFile
-from apr.container.front import Description, Front, Sealing
 from apr.container.header import metadata_flags
+from apr.container.header_block import Description, Front, Sealing
 from apr.container.payload import Item
 from apr.container.streamed import open_head
 from apr.container.writing import StreamedFile

@@ -8,7 +8,7 @@ from apr import _kernels
 from apr.constants import ALIGNMENT, TAG_SIZE, Compression
 from apr.container.chunks import ChunkedData
 from apr.container.codecs import compress
-from apr.container.front import Sealing
+from apr.container.header_block import Sealing
 from apr.container.records import Record, digest_of, record_format
 from apr.container.table import Entry
 from apr.dtypes import DTYPES

@@ -6,8 +6,8 @@ from contextlib import closing
 from functools import partial
 
 from apr.constants import HEADER_SIZE, MAX_UNCOMPRESSED_SIZE, PLAIN_VERSION, Compression, Flags
-from apr.container.front import trailer_size
 from apr.container.header import metadata_flags, pack_header, parse_header
+from apr.container.header_block import trailer_size
 from apr.container.unchunked import FileChecksum, check_length, compress, decompress, whole_of
 from apr.errors import check_limit, located
 from apr.metadata.core import Metadata

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
-from apr.container.audit import audit
 from apr.container.chunks import ChunkedData, ChunkFile
-from apr.container.front import Front, read_front
+from apr.container.header_block import Front, read_front
 from apr.container.shards.links import open_shard_file, parse_links, read_shard_front, refuse_lone_shard
+from apr.container.verification import audit
 from apr.errors import FormatError, located
 from apr.metadata.core import Metadata
 from apr.storage.base import Storage

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 
-from apr.container.front import Sealing
+from apr.container.header_block import Sealing
 from apr.container.shards.cleanup import replacing
 from apr.container.writing import StreamedFile, describe, items_of, new_sealing
 from apr.storage.sinks import Destination, open_sink

@@ -7,7 +7,7 @@ from typing import Any
 from apr import _kernels
 from apr.constants import CRC_SIZE, MAX_UNCOMPRESSED_SIZE, MIB, Compression
 from apr.container import codecs
-from apr.container.front import damaged
+from apr.container.header_block import damaged
 from apr.errors import FormatError, located, wrong_length
 from apr.storage.base import Bytes, Storage
 from apr.storage.pages import allocate

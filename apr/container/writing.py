@@ -6,8 +6,8 @@ from typing import NamedTuple
 from apr import _kernels
 from apr.constants import CHUNK_TARGET, CRC_SIZE, Compression, Flags
 from apr.container.chunks import ChunkedData
-from apr.container.front import Description, Sealing, build_front, front_size, trailer_size
 from apr.container.header import metadata_flags
+from apr.container.header_block import Description, Sealing, build_front, front_size, trailer_size
 from apr.container.payload import Item, PayloadWriter, keeps_chunks, uncompressed_size
 from apr.container.shards.links import ShardLink
 from apr.container.table import Entry, pack_table

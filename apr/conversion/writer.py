@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from apr.constants import MAX_ENTRIES
-from apr.container.growing import GrowingFile
+from apr.container.incremental import GrowingFile
 from apr.container.shards.cleanup import replacing
 from apr.container.streamed import open_streamed
 from apr.container.target import StreamedTarget

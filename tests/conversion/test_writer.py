@@ -27,8 +27,8 @@ def test_a_small_model_gets_the_bytes_of_save(path, fixed_clock, small_chunks, k
 
 @pytest.mark.parametrize("reserved", [4096, 64])
 def test_the_front_stays_in_its_room_or_moves_the_payload(path, keys, monkeypatch, reserved):
-    monkeypatch.setattr("apr.container.growing._WORTH_COMPACTING", 0)
-    monkeypatch.setattr("apr.container.growing._FRONT_RESERVED", reserved)
+    monkeypatch.setattr("apr.container.incremental._WORTH_COMPACTING", 0)
+    monkeypatch.setattr("apr.container.incremental._FRONT_RESERVED", reserved)
     write(path, recipients=keys.alice.public_key, compression="lz4")
     assert (Anatomy(path.read_bytes()).front_size == reserved) == (reserved == 4096)
     apr.verify(path, identity=keys.alice)

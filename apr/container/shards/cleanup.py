@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from apr.constants import HEADER_SIZE
-from apr.container.front import read_raw_front
+from apr.container.header_block import read_raw_front
 from apr.container.shards.links import parse_links
 from apr.errors import AprError
 from apr.metadata.values import unpack_map

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from apr.constants import MAX_SHARDS, Flags
-from apr.container.front import Front, parse_front, read_raw_front
+from apr.container.header_block import Front, parse_front, read_raw_front
 from apr.container.records import digest_of
 from apr.errors import ChecksumError, FormatError, check_limit
 from apr.storage.base import Storage

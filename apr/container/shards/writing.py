@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from apr.constants import ALIGNMENT, CHUNK_TARGET, KIB, Compression
-from apr.container.front import Description, Sealing
+from apr.container.header_block import Description, Sealing
 from apr.container.payload import Item
 from apr.container.records import digest_of
 from apr.container.shards.cleanup import turn_at
+from apr.container.shards.commit import publish
 from apr.container.shards.links import SHARD_MARK, ShardLink, shard_name
-from apr.container.shards.publishing import publish
 from apr.container.writing import StreamedFile, describe, items_of
 from apr.metadata.core import Metadata
 from apr.storage.sinks import FileSink

@@ -5,7 +5,7 @@ from enum import IntFlag
 from typing import NamedTuple
 
 from apr import _kernels
-from apr.container.front import damaged
+from apr.container.header_block import damaged
 from apr.errors import FormatError, UnsupportedError
 
 MAGIC = b"APR\0"

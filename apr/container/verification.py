@@ -6,7 +6,7 @@ from apr import _kernels
 from apr.constants import CRC_SIZE
 from apr.container.chunks import ChunkedData, ChunkFile
 from apr.container.codecs import Codec
-from apr.container.front import Front, damaged
+from apr.container.header_block import Front, damaged
 from apr.container.records import record_format
 from apr.errors import FormatError, located
 from apr.storage.base import Storage

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from apr.constants import MIB
-from apr.container.front import Description, Sealing, build_front, front_size
+from apr.container.header_block import Description, Sealing, build_front, front_size
 from apr.container.payload import Item, PayloadWriter
 from apr.container.table import Entry, pack_table
 from apr.container.writing import finish

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from apr.container.edit import rewrite
-from apr.container.front import Sealing
+from apr.container.header_block import Sealing
 from apr.container.shards.cleanup import clear, listed_shards
 from apr.container.shards.links import ShardLink, shard_name
 from apr.container.streamed import open_head
