@@ -97,7 +97,7 @@ class Anatomy:
 
     def __init__(self, data):
         (metadata_size,) = struct.unpack_from("<I", data, 8)
-        (self.front_size,) = struct.unpack_from("<Q", data, 24)
+        (self.header_block_size,) = struct.unpack_from("<Q", data, 24)
         self.metadata = msgspec.msgpack.decode(data[32 : 32 + metadata_size])
         table_size, count, digests = struct.unpack_from("<IIB", data, 32 + metadata_size)
         table_start = 32 + metadata_size + 9
@@ -105,7 +105,7 @@ class Anatomy:
         self.record_size = 9 + 32 * digests
         self.records = [table_start + table_size + number * self.record_size for number in range(count)]
         self.codecs = [data[record + 8] for record in self.records]
-        self.chunks, self.chunks_of, position = [], {}, self.front_size
+        self.chunks, self.chunks_of, position = [], {}, self.header_block_size
         for entry in self.table:
             own = self.chunks_of[entry.get("name") or entry["file"]] = []
             for index in range(-(-entry.get("size", 0) // entry.get("chunk", 1))):
@@ -119,7 +119,9 @@ class Anatomy:
         data = bytearray(data)
         for record, chunk in zip(self.records, self.chunks, strict=True):
             struct.pack_into("<I", data, record + 4, zlib.crc32(data[chunk]))
-        struct.pack_into("<I", data, self.front_size - 4, zlib.crc32(data[: self.front_size - 4]))
+        struct.pack_into(
+            "<I", data, self.header_block_size - 4, zlib.crc32(data[: self.header_block_size - 4])
+        )
         struct.pack_into("<I", data, len(data) - 4, zlib.crc32(data[:-4]))
         return bytes(data)
 

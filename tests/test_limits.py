@@ -57,7 +57,7 @@ def over_the_limits():
     cost = by_password.index(struct.pack("<BHI", 1, 56, 8))
     mend = Anatomy(by_password).mended
     return {
-        "front's size": patched(bare, 24, "<Q", 256 * MIB + 64),
+        "header block's size": patched(bare, 24, "<Q", 256 * MIB + 64),
         "metadata's size": patched(bare, 8, "<I", 16 * MIB + 1),
         "nested more than 64": forge(metadata={"custom": {"a": nested(63)}}),
         "metadata is nested": forge(metadata=b"\x81\xa1a" + b"\x91" * MIB + b"\0"),

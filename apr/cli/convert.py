@@ -19,13 +19,13 @@ from apr.cli.reading import (
     read_password,
     reading_flags,
 )
-from apr.container.shards.links import SHARD_NAME
 from apr.conversion.convert import convert_source
 from apr.conversion.report import Report, summary
 from apr.conversion.targets import LAYOUTS, format_of
 from apr.errors import needs_extra
 from apr.planning.policy import Policy
 from apr.tensors.options import SaveOptions
+from apr.tensors.shards import ShardName
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -138,7 +138,7 @@ def _in_the_way(destination: str, *, sharded: bool) -> str | None:
         return destination
     folder, name = os.path.split(destination)
     for other in sorted(os.listdir(folder or ".")) if sharded else ():
-        if (match := SHARD_NAME.fullmatch(other)) and match["stem"] + match["suffix"] == name:
+        if (shard := ShardName.parse(other)) and shard.model == name:
             return os.path.join(folder, other)  # Perhaps of a head that was renamed.
     return None
 

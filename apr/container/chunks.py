@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 _PARTLY_READ_KEPT = 4
 
 
-class PartlyRead:
-    """The last few decoded chunks of a model of which only a part was wanted: the rest often is, next."""
+class ChunkCache:
+    """A cache of the last few chunks that were only partly read. The next read often wants the rest."""
 
     def __init__(self) -> None:
         self.chunks: list[tuple[Data, int, bytearray]] = []
 
-    def __reduce__(self) -> tuple[type["PartlyRead"], tuple[()]]:
-        return PartlyRead, ()
+    def __reduce__(self) -> tuple[type["ChunkCache"], tuple[()]]:
+        return ChunkCache, ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class ChunkFile:
     signed: bool  # itself, or through its head
     check_crc: bool
     check_digest: bool
-    partly_read: PartlyRead = field(default_factory=PartlyRead)
+    cache: ChunkCache = field(default_factory=ChunkCache)
 
     def strict(self) -> "ChunkFile":
         """The same file with every check that it allows, whatever the caller turned off."""
@@ -121,7 +121,7 @@ class ChunkedData(Data):
                 _kernels.copy(self._decoded(index)[max(0, skip) :][: len(part)], part)
 
     def _decoded(self, index: int) -> memoryview:
-        cache = self.file.partly_read
+        cache = self.file.cache
         for data, kept_index, decoded in cache.chunks:
             if data is self and kept_index == index:
                 return memoryview(decoded)
@@ -163,7 +163,7 @@ class ChunkedData(Data):
 
     @contextmanager
     def packed(self, index: int) -> Iterator[memoryview]:
-        """The chunk checked and decrypted, but still under its codec."""
+        """The chunk checked and decrypted, but still compressed."""
         with self.stored(index) as stored:
             if not self.file.encrypted:
                 yield stored

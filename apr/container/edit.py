@@ -9,7 +9,7 @@ from typing import Any
 from apr.constants import Flags
 from apr.container.chunks import ChunkedData, ChunkFile
 from apr.container.header import metadata_flags
-from apr.container.header_block import Description, Front, Sealing
+from apr.container.header_block import Description, FileSettings, HeaderBlock
 from apr.container.payload import Item
 from apr.container.streamed import open_head
 from apr.container.writing import StreamedFile
@@ -34,30 +34,39 @@ def edit_streamed(
 ) -> None:
     """Replace the file at `path`. Of a sharded model, only the head changes."""
     with located(path), closing(LocalFile(path, mmap=access.mmap)) as storage:
-        front, file = open_head(storage, access)
+        header_block, file = open_head(storage, access)
         if file.encrypted and file.key is None:
             raise DecryptionError("it is encrypted, and changing it needs its password or identity")
-        if front.signature:
+        if header_block.signature:
             refuse_breaking(signer, drop_signature)
-            front.signature.check(front.raw)  # Or a new signature would vouch for an alteration.
-        mapping = front.metadata
+            header_block.signature.check(
+                header_block.raw
+            )  # Or a new signature would vouch for an alteration.
+        mapping = header_block.metadata
         if metadata is not None:
             mapping = metadata.to_dict() | {key: mapping[key] for key in mapping.keys() & {"shards"}}
         with AtomicFile(path, sync=True) as sink:
-            rewrite(front, file, mapping, signer, sink, access.job)
+            rewrite(header_block, file, mapping, signer, sink, access.job)
 
 
 def rewrite(
-    front: Front, file: ChunkFile, metadata: dict[str, Any], signer: SigningKey | None, sink: Sink, job: Job
+    header_block: HeaderBlock,
+    file: ChunkFile,
+    metadata: dict[str, Any],
+    signer: SigningKey | None,
+    sink: Sink,
+    job: Job,
 ) -> int:
-    """Copy a file under a new front, and return its size."""
-    header = front.header
+    """Copy a file under a new header block, and return its size."""
+    header = header_block.header
     flags = metadata_flags(Metadata.from_dict(metadata)) | header.flags & Flags.QUANTIZED
     description = Description(pack_map(metadata), header.model_type, header.quality_score, flags)
     strict = file.strict()
     items = [
         Item(placed.entry, ChunkedData(strict, placed) if placed.entry.alias is None else None)
-        for placed in front.entries
+        for placed in header_block.entries
     ]
-    sealing = Sealing(compression=header.compression, key=file.key, signer=signer, digests=signer is not None)
-    return StreamedFile(description, items, sealing).write(sink, job, as_stored=True).size
+    settings = FileSettings(
+        compression=header.compression, key=file.key, signer=signer, digests=signer is not None
+    )
+    return StreamedFile(description, items, settings).write(sink, job, as_stored=True).size

@@ -6,7 +6,7 @@ from apr.constants import (
     ALIGNMENT,
     FORMAT_VERSION,
     MAGIC,
-    MAX_FRONT_SIZE,
+    MAX_HEADER_BLOCK_SIZE,
     MAX_METADATA_SIZE,
     MAX_UNCOMPRESSED_SIZE,
     PLAIN_VERSION,
@@ -61,7 +61,7 @@ def parse_header(data: bytes) -> Header:
         raise FormatError(f"its header gives a quality score of {score}, above {MAX_QUALITY_SCORE}")
     check_limit("the metadata's size in the header", metadata_size, MAX_METADATA_SIZE)
     check_limit("the payload's decoded size in the header", uncompressed_size, MAX_UNCOMPRESSED_SIZE)
-    check_limit("the front's size in the header", offset, MAX_FRONT_SIZE)
+    check_limit("the header block's size in the header", offset, MAX_HEADER_BLOCK_SIZE)
     if streamed and (offset % ALIGNMENT or not offset):
         raise FormatError(
             f"its header puts the payload at {offset}, not at a positive multiple of {ALIGNMENT}"

@@ -1,4 +1,4 @@
-"""The front of a streamed file: header, metadata, chunk index and key block. Reading and building it."""
+"""Reading and building a streamed file's header block: header, metadata, chunk index and key block."""
 
 import struct
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from apr.constants import (
     HEADER_SIZE,
     MAC_SIZE,
     MAX_CHUNKS,
-    MAX_FRONT_SIZE,
+    MAX_HEADER_BLOCK_SIZE,
     MAX_TABLE_SIZE,
     TAG_SIZE,
     Compression,
@@ -48,8 +48,8 @@ class Placed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Front:
-    """A front that has passed every check that needs no decryption key."""
+class HeaderBlock:
+    """A header block that has passed every check that needs no decryption key."""
 
     raw: bytes
     header: Header
@@ -65,8 +65,8 @@ class Front:
         key.check_mac(raw[: self.mac_offset], signer, raw[self.mac_offset :][:MAC_SIZE])
 
 
-def read_raw_front(storage: Storage) -> tuple[Header, bytes]:
-    """The header, and the whole front once its CRC32 is right."""
+def read_raw_header_block(storage: Storage) -> tuple[Header, bytes]:
+    """The header, and the whole header block once its CRC32 is right."""
     header = parse_header(storage.read(0, HEADER_SIZE))
     if header.version != FORMAT_VERSION:
         raise FormatError("it is not a streamed file")
@@ -80,7 +80,7 @@ def read_raw_front(storage: Storage) -> tuple[Header, bytes]:
         raise FormatError("its header changed while it was being read")
     stored, found = int.from_bytes(raw[-CRC_SIZE:], "little"), _kernels.crc32(memoryview(raw)[:-CRC_SIZE])
     if stored != found:
-        raise damaged("its front (the header, metadata and index)", stored, found)
+        raise damaged("its header block (the header, metadata and index)", stored, found)
     return header, raw
 
 
@@ -91,9 +91,9 @@ def damaged(part: str, expected: int, found: int) -> ChecksumError:
     )
 
 
-def read_front(storage: Storage, keys: Keyring) -> Front:
+def read_header_block(storage: Storage, keys: Keyring) -> HeaderBlock:
     """Given trusted keys, nothing past the header is parsed until the signature has been checked."""
-    header, raw = read_raw_front(storage)
+    header, raw = read_raw_header_block(storage)
     signature = None
     if header.flags & Flags.SIGNED:
         storage.check_range(len(raw), SIGNATURE_BLOCK_SIZE + CRC_SIZE)
@@ -103,16 +103,20 @@ def read_front(storage: Storage, keys: Keyring) -> Front:
         if keys.trust:
             signature.check(raw, keys.trust)
     keys.check_protection(signed=signature is not None, encrypted=bool(header.flags & Flags.ENCRYPTED))
-    return parse_front(header, raw, signature, storage.size)
+    return parse_header_block(header, raw, signature, storage.size)
 
 
-def parse_front(header: Header, raw: bytes, signature: Signature | None, file_size: int) -> Front:
+def parse_header_block(
+    header: Header, raw: bytes, signature: Signature | None, file_size: int
+) -> HeaderBlock:
     rest = memoryview(raw)[HEADER_SIZE:-CRC_SIZE]
 
     def take(size: int, what: str) -> memoryview:
         nonlocal rest
         if size > len(rest):
-            raise FormatError(f"its {what} needs {size:,} bytes, but the front has only {len(rest):,} left")
+            raise FormatError(
+                f"its {what} needs {size:,} bytes, but the header block has only {len(rest):,} left"
+            )
         part, rest = rest[:size], rest[size:]
         return part
 
@@ -139,12 +143,12 @@ def parse_front(header: Header, raw: bytes, signature: Signature | None, file_si
         mac_offset = len(raw) - CRC_SIZE - len(rest)
         take(MAC_SIZE, "key block")
     if raw.count(0, len(raw) - CRC_SIZE - len(rest), -CRC_SIZE) != len(rest):
-        raise FormatError("the padding of its front is not zeros")
+        raise FormatError("the padding of its header block is not zeros")
 
     expected = (placed[-1].stop if placed else len(raw)) + trailer_size(signed=signature is not None)
     if expected != file_size:
         raise wrong_length(expected, file_size)
-    return Front(
+    return HeaderBlock(
         raw, header, unpack_map(metadata), bool(digest_kind), placed, key_block, mac_offset, signature
     )
 
@@ -185,8 +189,8 @@ def trailer_size(*, signed: bool) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sealing:
-    """How a streamed file is written."""
+class FileSettings:
+    """The compression, encryption and signature of a streamed file that is being written."""
 
     compression: Compression = Compression.NONE
     key: "FileKey | None" = None
@@ -204,7 +208,7 @@ class Sealing:
 
 
 class Description(NamedTuple):
-    """What a front says about the model. `flags` are those that only inform."""
+    """What a header block says about the model. `flags` are the informational ones."""
 
     metadata: bytes
     model_type: int
@@ -212,31 +216,37 @@ class Description(NamedTuple):
     flags: Flags
 
 
-def front_size(description: Description, table: bytes, chunk_count: int, sealing: Sealing) -> int:
-    """The size of the front with the fewest zeros."""
+def header_block_size(
+    description: Description, table: bytes, chunk_count: int, settings: FileSettings
+) -> int:
+    """The size of the header block with minimal padding."""
     check_limit("the number of chunks", chunk_count, MAX_CHUNKS)
-    index = _INDEX_START.size + len(table) + chunk_count * record_format(sealing.digests).size
-    key_block = len(sealing.key.block.pack()) + MAC_SIZE if sealing.key else 0
+    index = _INDEX_START.size + len(table) + chunk_count * record_format(settings.digests).size
+    key_block = len(settings.key.block.pack()) + MAC_SIZE if settings.key else 0
     size = round_up(HEADER_SIZE + len(description.metadata) + index + key_block + CRC_SIZE, ALIGNMENT)
-    check_limit("the front's size in bytes", size, MAX_FRONT_SIZE)
+    check_limit("the header block's size in bytes", size, MAX_HEADER_BLOCK_SIZE)
     return size
 
 
-def build_front(description: Description, table: bytes, records: Bytes, sealing: Sealing, size: int) -> bytes:
+def build_header_block(
+    description: Description, table: bytes, records: Bytes, settings: FileSettings, size: int
+) -> bytes:
     header = Header(
         FORMAT_VERSION,
         description.model_type,
         len(description.metadata),
-        compression=sealing.compression,
-        flags=description.flags | sealing.flags,
+        compression=settings.compression,
+        flags=description.flags | settings.flags,
         quality_score=description.quality_score,
         payload_offset=size,
     )
-    chunk_count = len(records) // record_format(sealing.digests).size
-    index_start = _INDEX_START.pack(len(table), chunk_count, sealing.digests)
-    front = bytearray().join((pack_header(header), description.metadata, index_start, table, records))
-    if sealing.key:
-        front += sealing.key.block.pack()
-        front += sealing.key.mac(front, bytes(sealing.signer.public_key) if sealing.signer else b"")
-    front += bytes(size - CRC_SIZE - len(front))
-    return bytes(front + _kernels.crc32(front).to_bytes(CRC_SIZE, "little"))
+    chunk_count = len(records) // record_format(settings.digests).size
+    index_start = _INDEX_START.pack(len(table), chunk_count, settings.digests)
+    header_block = bytearray().join((pack_header(header), description.metadata, index_start, table, records))
+    if settings.key:
+        header_block += settings.key.block.pack()
+        header_block += settings.key.mac(
+            header_block, bytes(settings.signer.public_key) if settings.signer else b""
+        )
+    header_block += bytes(size - CRC_SIZE - len(header_block))
+    return bytes(header_block + _kernels.crc32(header_block).to_bytes(CRC_SIZE, "little"))

@@ -1,10 +1,10 @@
-"""A streamed file whose entries are not known beforehand."""
+"""Writing a streamed file whose entries are not known in advance."""
 
 from collections.abc import Sequence
 from contextlib import closing
 
 from apr.constants import MIB
-from apr.container.header_block import Description, Sealing, build_front, front_size
+from apr.container.header_block import Description, FileSettings, build_header_block, header_block_size
 from apr.container.payload import Item, PayloadWriter
 from apr.container.table import Entry, pack_table
 from apr.container.writing import finish
@@ -14,20 +14,24 @@ from apr.tensors.data import StoredData
 from apr.tensors.job import Job
 from apr.tensors.target import write_parts
 
-_FRONT_RESERVED = MIB
+_HEADER_BLOCK_RESERVED = MIB
 _WORTH_COMPACTING = 64 * MIB
 
 
-class GrowingFile:
-    """Reserves room for the front. If that is too little, or much of a small file, the payload is moved."""
+class IncrementalFile:
+    """Reserves space for the header block, which is written last.
 
-    def __init__(self, path: str, sealing: Sealing, *, sync: bool) -> None:
+    The payload is moved if the header block outgrows that space, or if the file is small enough that the
+    unused part would matter.
+    """
+
+    def __init__(self, path: str, settings: FileSettings, *, sync: bool) -> None:
         self.path = path
-        self.sealing = sealing
+        self.settings = settings
         self._sync = sync
         self.entries: list[Entry] = []
         self._sink = AtomicFile(path, sync=sync)
-        self._payload = PayloadWriter(self._sink, _FRONT_RESERVED, sealing)
+        self._payload = PayloadWriter(self._sink, _HEADER_BLOCK_RESERVED, settings)
 
     def append(self, items: Sequence[Item], job: Job) -> None:
         self._payload.append(items, job)
@@ -36,16 +40,18 @@ class GrowingFile:
     def commit(self, description: Description) -> int:
         """Put the file in place, and return its size."""
         payload, table = self._payload, pack_table(self.entries)
-        size = front_size(description, table, payload.chunk_count, self.sealing)
-        stays = size <= _FRONT_RESERVED and payload.size > _WORTH_COMPACTING
-        front = build_front(
-            description, table, payload.records, self.sealing, _FRONT_RESERVED if stays else size
+        size = header_block_size(description, table, payload.chunk_count, self.settings)
+        in_place = size <= _HEADER_BLOCK_RESERVED and payload.size > _WORTH_COMPACTING
+        header_block = build_header_block(
+            description, table, payload.records, self.settings, _HEADER_BLOCK_RESERVED if in_place else size
         )
-        with self._sink if stays else AtomicFile(self.path, sync=self._sync) as sink:
-            if not stays and payload.size:
+        with self._sink if in_place else AtomicFile(self.path, sync=self._sync) as sink:
+            if not in_place and payload.size:
                 with closing(LocalFile(self._sink.temporary_path, mmap=False)) as written:
-                    write_parts([front, StoredData(written, _FRONT_RESERVED, payload.size)], sink, Job())
-            written_size = finish(sink, front, payload, self.sealing).size
+                    write_parts(
+                        [header_block, StoredData(written, _HEADER_BLOCK_RESERVED, payload.size)], sink, Job()
+                    )
+            written_size = finish(sink, header_block, payload, self.settings).size
         self.abort()
         return written_size
 

@@ -8,7 +8,7 @@ from apr import _kernels
 from apr.constants import ALIGNMENT, TAG_SIZE, Compression
 from apr.container.chunks import ChunkedData
 from apr.container.codecs import compress
-from apr.container.header_block import Sealing
+from apr.container.header_block import FileSettings
 from apr.container.records import Record, digest_of, record_format
 from apr.container.table import Entry
 from apr.dtypes import DTYPES
@@ -39,27 +39,27 @@ def keeps_chunks(data: Data, compression: Compression) -> bool:
     return isinstance(data, ChunkedData) and data.file.compression == compression
 
 
-def uncompressed_size(items: Sequence[Item], sealing: Sealing) -> int:
+def uncompressed_size(items: Sequence[Item], settings: FileSettings) -> int:
     """The size of a payload in which no chunk is compressed."""
     size = 0
     for entry, _ in items:
         if entry.size:
-            size = round_up(size, ALIGNMENT) + entry.size + entry.chunk_count * TAG_SIZE * bool(sealing.key)
+            size = round_up(size, ALIGNMENT) + entry.size + entry.chunk_count * TAG_SIZE * bool(settings.key)
     return size
 
 
 class PayloadWriter:
-    """Appends entries' chunks to a sink, from `base` on, and keeps what the front and the last CRC32 need.
+    """Appends entries' chunks to a sink, from `base` on, and collects their records and running CRC32.
 
     With `as_stored`, the items are all those of one file with the same key, and are not encrypted again.
     """
 
-    def __init__(self, sink: Sink, base: int, sealing: Sealing, *, as_stored: bool = False) -> None:
+    def __init__(self, sink: Sink, base: int, settings: FileSettings, *, as_stored: bool = False) -> None:
         self._sink = sink
         self._base = base
-        self._sealing = sealing
+        self._settings = settings
         self._as_stored = as_stored
-        self._record = record_format(sealing.digests)
+        self._record = record_format(settings.digests)
         self.chunk_count = 0
         self.records = bytearray()
         self.size = 0
@@ -74,9 +74,9 @@ class PayloadWriter:
         )
 
     def _tasks(self, items: Sequence[Item], offset: int) -> Iterator[Task]:
-        # Without compression every place is known, so each thread writes its own chunks at once.
-        placed = self._sealing.compression == Compression.NONE
-        tag = TAG_SIZE * bool(self._sealing.key)
+        # Without compression every offset is known in advance, so each thread writes its own chunks at once.
+        placed = self._settings.compression == Compression.NONE
+        tag = TAG_SIZE * bool(self._settings.key)
         for entry, data in items:
             if data is None or not data.size or not entry.chunk:
                 continue
@@ -91,7 +91,7 @@ class PayloadWriter:
     def _encode(self, task: Task) -> tuple[Record, bytes | None]:
         chunk: _Chunk = task.subject
         with self._stored_form(chunk, task.start, task.stop) as (codec, stored):
-            digest = digest_of(stored) if self._sealing.digests else b""
+            digest = digest_of(stored) if self._settings.digests else b""
             record = Record(len(stored), _kernels.crc32(stored), codec, digest)
             if chunk.offset is None:
                 return record, bytes(stored)
@@ -112,7 +112,7 @@ class PayloadWriter:
 
     @contextmanager
     def _stored_form(self, chunk: _Chunk, start: int, stop: int) -> Iterator[tuple[int, Bytes]]:
-        key = self._sealing.key
+        key = self._settings.key
         with self._packed_form(chunk, start, stop) as (codec, packed):
             if key is None or self._as_stored:
                 yield codec, packed
@@ -123,7 +123,7 @@ class PayloadWriter:
 
     @contextmanager
     def _packed_form(self, chunk: _Chunk, start: int, stop: int) -> Iterator[tuple[int, Bytes]]:
-        data, compression = chunk.data, self._sealing.compression
+        data, compression = chunk.data, self._settings.compression
         if isinstance(data, ChunkedData) and keeps_chunks(data, compression):
             index = start // data.chunk
             with data.stored(index) if self._as_stored else data.packed(index) as packed:

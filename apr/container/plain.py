@@ -8,7 +8,7 @@ from functools import partial
 from apr.constants import HEADER_SIZE, MAX_UNCOMPRESSED_SIZE, PLAIN_VERSION, Compression, Flags
 from apr.container.header import metadata_flags, pack_header, parse_header
 from apr.container.header_block import trailer_size
-from apr.container.unchunked import FileChecksum, check_length, compress, decompress, whole_of
+from apr.container.unchunked import FileChecksum, as_buffer, check_length, compress, decompress
 from apr.errors import check_limit, located
 from apr.metadata.core import Metadata
 from apr.metadata.values import pack_map, unpack_map
@@ -134,11 +134,11 @@ def _assemble(header: Header, metadata: Metadata, stored: Bytes, signer: Signing
     packed = pack_map(metadata.to_dict())
     flags = header.flags & ~(Flags.SIGNED | Flags.LICENSED | Flags.HAS_MODEL_CARD) | metadata_flags(metadata)
     flags |= Flags.SIGNED if signer else 0
-    front = (
+    header_block = (
         pack_header(header._replace(metadata_size=len(packed), payload_size=len(stored), flags=flags))
         + packed
     )
-    return [front, in_memory(stored), sign(front + stored, signer) if signer else b""]
+    return [header_block, in_memory(stored), sign(header_block + stored, signer) if signer else b""]
 
 
 class PlainTarget(FlatTarget):
@@ -158,7 +158,7 @@ class PlainTarget(FlatTarget):
 
     def parts(self, source: Source) -> Sequence[Part]:
         value = source.value or in_memory(b"")
-        stored = compress(whole_of(value), self.compression(source))
+        stored = compress(as_buffer(value), self.compression(source))
         if self._protection.encrypts:
             from apr.security.payload import encrypt_payload
 

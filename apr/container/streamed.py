@@ -4,9 +4,14 @@ from dataclasses import replace
 from functools import partial
 
 from apr.container.chunks import ChunkedData, ChunkFile
-from apr.container.header_block import Front, read_front
-from apr.container.shards.links import open_shard_file, parse_links, read_shard_front, refuse_lone_shard
-from apr.container.verification import audit
+from apr.container.header_block import HeaderBlock, read_header_block
+from apr.container.shards.links import (
+    open_shard_file,
+    parse_links,
+    read_shard_header_block,
+    refuse_lone_shard,
+)
+from apr.container.verification import verify_files
 from apr.errors import FormatError, located
 from apr.metadata.core import Metadata
 from apr.storage.base import Storage
@@ -17,13 +22,13 @@ from apr.tensors.source import Source, Tensor
 
 
 def open_streamed(storage: Storage, access: Access) -> Source:
-    front, head = open_head(storage, access)
-    links = parse_links(front.metadata.get("shards", []))
-    files = [(front, head)]
+    header_block, head = open_head(storage, access)
+    links = parse_links(header_block.metadata.get("shards", []))
+    files = [(header_block, head)]
     for link in links:
         shard = open_shard_file(storage, link)
         with located(f"shard {link.name!r}"):
-            files.append(_shard(read_shard_front(shard, link, front), shard, head))
+            files.append(_shard(read_shard_header_block(shard, link, header_block), shard, head))
 
     tensors: dict[str, Tensor] = {}
     attached: dict[str, Data] = {}
@@ -45,47 +50,51 @@ def open_streamed(storage: Storage, access: Access) -> Source:
         format="streamed",
         tensors=tensors,
         files=attached,
-        metadata=Metadata.from_dict({key: item for key, item in front.metadata.items() if key != "shards"}),
-        model_type=front.header.model_type,
-        quality_score=front.header.quality_score or None,
+        metadata=Metadata.from_dict(
+            {key: item for key, item in header_block.metadata.items() if key != "shards"}
+        ),
+        model_type=header_block.header.model_type,
+        quality_score=header_block.header.quality_score or None,
         envelope=Envelope(
-            header=front.header,
-            compression=front.header.compression,
+            header=header_block.header,
+            compression=header_block.header.compression,
             checksummed=True,
-            signer=front.signature.signer.fingerprint if front.signature else None,
+            signer=header_block.signature.signer.fingerprint if header_block.signature else None,
             trusted=bool(access.keys.trust),
-            encryption=front.key_block.describe() if front.key_block else None,
+            encryption=header_block.key_block.describe() if header_block.key_block else None,
             locked=head.encrypted and head.key is None,
             shards=tuple(link.name for link in links),
         ),
         storages=[file.storage for _, file in files],
-        audit=partial(audit, files),
+        audit=partial(verify_files, files),
     )
 
 
-def open_head(storage: Storage, access: Access) -> tuple[Front, ChunkFile]:
+def open_head(storage: Storage, access: Access) -> tuple[HeaderBlock, ChunkFile]:
     """A file that stands alone or heads a model, unlocked if `access` has a key."""
-    front = read_front(storage, access.keys)
-    refuse_lone_shard(front, storage.name)
+    header_block = read_header_block(storage, access.keys)
+    refuse_lone_shard(header_block, storage.name)
     key = None
-    if front.key_block and access.keys.decrypts:
-        key = front.key_block.unlock(access.keys)
-        front.authenticate(key)
-    return front, ChunkFile(
+    if header_block.key_block and access.keys.decrypts:
+        key = header_block.key_block.unlock(access.keys)
+        header_block.authenticate(key)
+    return header_block, ChunkFile(
         storage=storage,
-        compression=front.header.compression,
-        digests=front.digests,
-        encrypted=front.key_block is not None,
+        compression=header_block.header.compression,
+        digests=header_block.digests,
+        encrypted=header_block.key_block is not None,
         key=key,
-        signed=front.signature is not None,
+        signed=header_block.signature is not None,
         check_crc=access.check,
         check_digest=bool(access.keys.trust),
     )
 
 
-def _shard(front: Front, storage: Storage, head: ChunkFile) -> tuple[Front, ChunkFile]:
+def _shard(header_block: HeaderBlock, storage: Storage, head: ChunkFile) -> tuple[HeaderBlock, ChunkFile]:
     key = None
-    if front.key_block and head.key:
-        key = front.key_block.unlock_shard(head.key.secret)
-        front.authenticate(key)
-    return front, replace(head, storage=storage, compression=front.header.compression, digests=True, key=key)
+    if header_block.key_block and head.key:
+        key = header_block.key_block.unlock_shard(head.key.secret)
+        header_block.authenticate(key)
+    return header_block, replace(
+        head, storage=storage, compression=header_block.header.compression, digests=True, key=key
+    )

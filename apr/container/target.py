@@ -2,9 +2,9 @@
 
 from contextlib import nullcontext
 
-from apr.container.header_block import Sealing
+from apr.container.header_block import FileSettings
 from apr.container.shards.cleanup import replacing
-from apr.container.writing import StreamedFile, describe, items_of, new_sealing
+from apr.container.writing import StreamedFile, describe, items_of, new_settings
 from apr.storage.sinks import Destination, open_sink
 from apr.tensors.job import Job
 from apr.tensors.source import Source
@@ -24,28 +24,28 @@ class StreamedTarget(Target):
         return self.options.shard_size or (_SHARD_SIZE_ON_A_CLUSTER if on_cluster else None)
 
     def size(self, source: Source) -> int | None:
-        sealing = new_sealing(self.compression(source), self.options.protection)
+        settings = new_settings(self.compression(source), self.options.protection)
         if self.shard_size:
             from apr.container.shards.writing import ShardedModel
 
-            return ShardedModel(source, sealing, self.shard_size).size(self.destination_name)
-        return _single_file(source, sealing).size
+            return ShardedModel(source, settings, self.shard_size).size(self.destination_name)
+        return _single_file(source, settings).size
 
     def write(self, source: Source, destination: Destination, job: Job) -> int:
-        sealing = new_sealing(self.compression(source), self.options.protection)
+        settings = new_settings(self.compression(source), self.options.protection)
         if self.shard_size:
             from apr.container.shards.writing import ShardedModel
 
             if not isinstance(destination, str):
                 raise ValueError("shards are several files, so they need a path")
-            model = ShardedModel(source, sealing, self.shard_size)
+            model = ShardedModel(source, settings, self.shard_size)
             return model.write(destination, job, self.options.executor, sync=self.options.sync)
-        file = _single_file(source, sealing)
+        file = _single_file(source, settings)
         clearing = replacing(destination) if isinstance(destination, str) else nullcontext()
         with clearing, open_sink(destination, sync=self.options.sync) as sink:
             return file.write(sink, job).size
 
 
-def _single_file(source: Source, sealing: Sealing) -> StreamedFile:
-    items = items_of(source.tensors, source.files, sealing.compression)
-    return StreamedFile(describe(source), items, sealing)
+def _single_file(source: Source, settings: FileSettings) -> StreamedFile:
+    items = items_of(source.tensors, source.files, settings.compression)
+    return StreamedFile(describe(source), items, settings)

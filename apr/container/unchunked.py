@@ -37,7 +37,7 @@ class FileChecksum:
         """The checked bytes before the CRC32. If they cannot be had in place, they are read only once."""
         size = self.storage.size - CRC_SIZE
         if not self._pending or self.storage.view(0, size) is not None:
-            return whole_of(CheckedData(self, 0, size))
+            return as_buffer(CheckedData(self, 0, size))
         copy = _buffer(size)
         self.check(Job(self._threads), copy)
         return copy
@@ -95,7 +95,7 @@ def _buffer(size: int) -> memoryview:
     return allocate([size])[0] if size > MIB else memoryview(bytearray(size))
 
 
-def whole_of(data: Data) -> memoryview:
+def as_buffer(data: Data) -> memoryview:
     """All the checked bytes in one lasting piece, copied only if they must be."""
     view = data.view(0, data.size)
     if view is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from apr.constants import MAX_UNCOMPRESSED_SIZE, ModelType, model_type_name
 from apr.container import bincode
-from apr.container.unchunked import whole_of
+from apr.container.unchunked import as_buffer
 from apr.errors import ModelTypeError, check_limit, located
 from apr.storage.base import Bytes
 from apr.tensors.data import Data, in_memory
@@ -34,4 +34,6 @@ def load_value(source: Source, payload: Data, into: object, *, type_checked: boo
         )
     source.allow_decoding(payload.size)
     with located(source.name):
-        return bytes(whole_of(payload)) if into in (None, bytes) else bincode.decode(whole_of(payload), into)
+        return (
+            bytes(as_buffer(payload)) if into in (None, bytes) else bincode.decode(as_buffer(payload), into)
+        )

@@ -6,7 +6,7 @@ from apr import _kernels
 from apr.constants import CRC_SIZE
 from apr.container.chunks import ChunkedData, ChunkFile
 from apr.container.codecs import Codec
-from apr.container.header_block import Front, damaged
+from apr.container.header_block import HeaderBlock, damaged
 from apr.container.records import record_format
 from apr.errors import FormatError, located
 from apr.storage.base import Storage
@@ -14,24 +14,24 @@ from apr.storage.scratch import Scratch
 from apr.tensors.job import Job, Task
 
 
-def audit(files: Sequence[tuple[Front, ChunkFile]], job: Job) -> None:
-    for front, file in files:
-        if front.signature:
+def verify_files(files: Sequence[tuple[HeaderBlock, ChunkFile]], job: Job) -> None:
+    for header_block, file in files:
+        if header_block.signature:
             with located(file.storage.name):
-                front.signature.check(front.raw)
-    total = sum(placed.entry.size or 0 for front, _ in files for placed in front.entries)
+                header_block.signature.check(header_block.raw)
+    total = sum(placed.entry.size or 0 for header_block, _ in files for placed in header_block.entries)
     job.run(_tasks(files), total, _check_chunks)
-    for front, file in files:
+    for header_block, file in files:
         with located(file.storage.name):
-            _check_last_crc(front, file.storage)
+            _check_last_crc(header_block, file.storage)
 
 
-def _tasks(files: Sequence[tuple[Front, ChunkFile]]) -> Iterator[Task]:
-    for front, file in files:
-        file.storage.expect(len(front.raw), file.storage.size - len(front.raw))
+def _tasks(files: Sequence[tuple[HeaderBlock, ChunkFile]]) -> Iterator[Task]:
+    for header_block, file in files:
+        file.storage.expect(len(header_block.raw), file.storage.size - len(header_block.raw))
         strict = file.strict()
-        end = len(front.raw)
-        for placed in front.entries:
+        end = len(header_block.raw)
+        for placed in header_block.entries:
             data, padding = ChunkedData(strict, placed), placed.start - end
             for start, stop in data.pieces():
                 yield Task((data, 0 if start else padding), start, stop)
@@ -53,15 +53,15 @@ def _check_chunks(task: Task) -> None:
                 pass
 
 
-def _check_last_crc(front: Front, storage: Storage) -> None:
+def _check_last_crc(header_block: HeaderBlock, storage: Storage) -> None:
     """Every part is known to match its own CRC32 by now, so theirs combine into the file's."""
-    crc, end = _kernels.crc32(front.raw), len(front.raw)
-    for placed in front.entries:
+    crc, end = _kernels.crc32(header_block.raw), len(header_block.raw)
+    for placed in header_block.entries:
         crc, end = _kernels.crc32(bytes(placed.start - end), crc), placed.stop
-        for stored_size, chunk_crc, _, _ in record_format(front.digests).iter_unpack(placed.records):
+        for stored_size, chunk_crc, _, _ in record_format(header_block.digests).iter_unpack(placed.records):
             crc = _kernels.crc32_combine(crc, chunk_crc, stored_size)
-    if front.signature:
-        crc = _kernels.crc32(front.signature.block, crc)
+    if header_block.signature:
+        crc = _kernels.crc32(header_block.signature.block, crc)
     stored = int.from_bytes(storage.read(storage.size - CRC_SIZE, CRC_SIZE), "little")
     if stored != crc:
         raise damaged("the last CRC32, which covers the whole file,", stored, crc)

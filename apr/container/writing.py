@@ -1,4 +1,4 @@
-"""Writing a whole streamed file: reserve the front, stream the payload, fill the front in."""
+"""Writing a streamed file: reserve space for the header block, stream the payload, then fill it in."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,7 +7,13 @@ from apr import _kernels
 from apr.constants import CHUNK_TARGET, CRC_SIZE, Compression, Flags
 from apr.container.chunks import ChunkedData
 from apr.container.header import metadata_flags
-from apr.container.header_block import Description, Sealing, build_front, front_size, trailer_size
+from apr.container.header_block import (
+    Description,
+    FileSettings,
+    build_header_block,
+    header_block_size,
+    trailer_size,
+)
 from apr.container.payload import Item, PayloadWriter, keeps_chunks, uncompressed_size
 from apr.container.shards.links import ShardLink
 from apr.container.table import Entry, pack_table
@@ -23,18 +29,18 @@ from apr.tensors.source import Source, Tensor
 
 class Written(NamedTuple):
     size: int
-    front: bytes
+    header_block: bytes
 
 
-def new_sealing(compression: Compression, protection: Protection) -> Sealing:
-    """How to write one file. Each call draws a new key, which must seal no second file."""
+def new_settings(compression: Compression, protection: Protection) -> FileSettings:
+    """How to write one file. Each call generates a new key, which must not encrypt a second file."""
     key = None
     if protection.encrypts:
         from apr.security.encryption import FileKey
 
         key = FileKey.generate(protection)
     signer = protection.signer
-    return Sealing(compression=compression, key=key, signer=signer, digests=signer is not None)
+    return FileSettings(compression=compression, key=key, signer=signer, digests=signer is not None)
 
 
 def describe(source: Source, shards: Sequence[ShardLink] = ()) -> Description:
@@ -77,35 +83,39 @@ def _chunk_size(data: Data, compression: Compression, dtype: str = "", shape: tu
 class StreamedFile:
     """A file whose entries are all known. Making one checks the limits, before anything is written."""
 
-    def __init__(self, description: Description, items: Sequence[Item], sealing: Sealing) -> None:
+    def __init__(self, description: Description, items: Sequence[Item], settings: FileSettings) -> None:
         self._description = description
         self._items = items
-        self._sealing = sealing
+        self._settings = settings
         self._table = pack_table([entry for entry, _ in items])
         chunk_count = sum(entry.chunk_count for entry, _ in items)
-        self._front_size = front_size(description, self._table, chunk_count, sealing)
+        self._header_block_size = header_block_size(description, self._table, chunk_count, settings)
 
     @property
     def size(self) -> int | None:
         """The exact size, unless it depends on compression."""
-        if self._sealing.compression != Compression.NONE:
+        if self._settings.compression != Compression.NONE:
             return None
-        payload = uncompressed_size(self._items, self._sealing)
-        return self._front_size + payload + trailer_size(signed=self._sealing.signer is not None)
+        payload = uncompressed_size(self._items, self._settings)
+        return self._header_block_size + payload + trailer_size(signed=self._settings.signer is not None)
 
     def write(self, sink: Sink, job: Job, *, as_stored: bool = False) -> Written:
         sink.reserve(self.size or 0)
-        payload = PayloadWriter(sink, self._front_size, self._sealing, as_stored=as_stored)
+        payload = PayloadWriter(sink, self._header_block_size, self._settings, as_stored=as_stored)
         payload.append(self._items, job)
-        front = build_front(self._description, self._table, payload.records, self._sealing, self._front_size)
-        return finish(sink, front, payload, self._sealing)
+        header_block = build_header_block(
+            self._description, self._table, payload.records, self._settings, self._header_block_size
+        )
+        return finish(sink, header_block, payload, self._settings)
 
 
-def finish(sink: Sink, front: bytes, payload: PayloadWriter, sealing: Sealing) -> Written:
+def finish(sink: Sink, header_block: bytes, payload: PayloadWriter, settings: FileSettings) -> Written:
     """Write what surrounds the payload. The parts' CRC32s combine into the last, so nothing is read back."""
-    signature = sign(front, sealing.signer) if sealing.signer else b""
-    crc = _kernels.crc32(signature, _kernels.crc32_combine(_kernels.crc32(front), payload.crc, payload.size))
-    trailer, end = signature + crc.to_bytes(CRC_SIZE, "little"), len(front) + payload.size
+    signature = sign(header_block, settings.signer) if settings.signer else b""
+    crc = _kernels.crc32(
+        signature, _kernels.crc32_combine(_kernels.crc32(header_block), payload.crc, payload.size)
+    )
+    trailer, end = signature + crc.to_bytes(CRC_SIZE, "little"), len(header_block) + payload.size
     sink.write_at(end, trailer)
-    sink.write_at(0, front)
-    return Written(end + len(trailer), front)
+    sink.write_at(0, header_block)
+    return Written(end + len(trailer), header_block)

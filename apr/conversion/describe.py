@@ -9,7 +9,7 @@ from apr.container.header import MAX_QUALITY_SCORE
 from apr.metadata.core import Metadata, stamped
 from apr.metadata.values import check_value
 from apr.storage.local import LocalFile
-from apr.tensors.data import Data, in_memory, whole
+from apr.tensors.data import Data, file_data, in_memory
 from apr.tensors.names import check_paths
 from apr.tensors.options import SaveOptions, mapping_option
 from apr.tensors.source import Source
@@ -48,7 +48,7 @@ def _merged(metadata: Metadata, option: object) -> Metadata:
 def attachment(path: str, content: object) -> Data:
     """The content of an attached file: bytes, text, or a `pathlib.Path` to read."""
     if isinstance(content, os.PathLike):
-        return whole(LocalFile(os.fsdecode(content), mmap=False, held=False))
+        return file_data(LocalFile(os.fsdecode(content), mmap=False, held=False))
     if isinstance(content, str):
         return in_memory(content.encode())
     if isinstance(content, bytes | bytearray | memoryview):

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from apr.constants import MAX_ENTRIES
-from apr.container.incremental import GrowingFile
+from apr.container.incremental import IncrementalFile
 from apr.container.shards.cleanup import replacing
 from apr.container.streamed import open_streamed
 from apr.container.target import StreamedTarget
-from apr.container.writing import describe, items_of, new_sealing
+from apr.container.writing import describe, items_of, new_settings
 from apr.conversion.advice import warnings_of
 from apr.conversion.convert import convert_source
 from apr.conversion.describe import attachment, describe_model
@@ -27,7 +27,7 @@ from apr.planning.plan import plan_types
 from apr.planning.policy import Policy
 from apr.security.keys import Identity, Keyring, Protection
 from apr.storage.local import LocalFile
-from apr.storage.staging import Claim, claim, naming
+from apr.storage.staging import Staging, create_staging, errors_naming
 from apr.tensors.arrays import Array, tensor_of
 from apr.tensors.data import Data, in_memory
 from apr.tensors.job import Job
@@ -67,22 +67,22 @@ class Writer:
         self._input_size = 0
         self._lock = threading.RLock()
         self._report: Report | None = None
-        self._staging: Claim | None = None
+        self._staging: Staging | None = None
         self._identity: Identity | None = None
 
         self._final = target = choose_target(self._source, self._kind, self._path, self._options)
         if not isinstance(target, StreamedTarget) or target.shard_size or "imatrix" in given(options):
             target = self._start_gathering()
         first_path = os.path.join(self._staging.path, "model.apr") if self._staging else self._path
-        sealing = new_sealing(target.compression(self._source), target.options.protection)
-        self._file: GrowingFile | None = GrowingFile(first_path, sealing, sync=target.options.sync)
+        settings = new_settings(target.compression(self._source), target.options.protection)
+        self._file: IncrementalFile | None = IncrementalFile(first_path, settings, sync=target.options.sync)
         for name, data in self._source.files.items():
             self._attach(name, data)
 
     def _start_gathering(self) -> StreamedTarget:
         """What needs the whole model gets it from a temporary file, which is encrypted if the model is."""
-        with naming(self._path):
-            self._staging = claim(os.path.realpath(self._path), folder=True, mode=0o700)
+        with errors_naming(self._path):
+            self._staging = create_staging(os.path.realpath(self._path), folder=True, mode=0o700)
         if given(self._options) & {"password", "recipients"}:
             self._identity = Identity.generate()
         recipients = (self._identity.public_key,) if self._identity else ()
@@ -124,13 +124,13 @@ class Writer:
         """Finish the file, put it in place and return the report. Called again, it returns the same one."""
         with self._lock:
             if self._report is None:
-                with self._failing_whole() as file:
+                with self._aborting_on_error() as file:
                     self._report = self._finish(file)
                 self._abort()
                 warn_of(self._report)
             return self._report
 
-    def _finish(self, file: GrowingFile) -> Report:
+    def _finish(self, file: IncrementalFile) -> Report:
         metadata = replace(self._source.metadata, custom=self._custom)
         with replacing(file.path):
             size = file.commit(describe(replace(self._source, metadata=metadata, tensors=self._tensors)))
@@ -156,19 +156,19 @@ class Writer:
         self._append({}, {path: data}, data.size)
 
     def _append(self, tensors: Mapping[str, Tensor], files: Mapping[str, Data], input_size: int) -> None:
-        with self._failing_whole() as file:
+        with self._aborting_on_error() as file:
             check_limit("the number of tensors and attached files", len(file.entries) + 1, MAX_ENTRIES)
-            file.append(items_of(tensors, files, file.sealing.compression), self._job)
+            file.append(items_of(tensors, files, file.settings.compression), self._job)
         self._input_size += input_size
 
-    def _open_file(self) -> GrowingFile:
+    def _open_file(self) -> IncrementalFile:
         if self._file is None:
             state = "is closed" if self._report else "failed, and wrote nothing"
             raise ValueError(f"the Writer of {self._source.name} {state}")
         return self._file
 
     @contextmanager
-    def _failing_whole(self) -> Iterator[GrowingFile]:
+    def _aborting_on_error(self) -> Iterator[IncrementalFile]:
         """After a fault in the middle of a tensor, nothing more can be added."""
         file = self._open_file()
         try:

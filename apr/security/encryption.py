@@ -77,7 +77,7 @@ class KeyBlock:
         except struct.error:
             position = len(data)
         if position + MAC_SIZE > len(data):
-            raise FormatError("its key block runs past the end of the front")
+            raise FormatError("its key block runs past the end of the header block")
         _check_slots(slots)
         return cls(salt, nonce, tuple(slots))
 
@@ -143,7 +143,7 @@ def _check_slots(slots: list[Slot]) -> None:
 
 @dataclass(frozen=True)
 class FileKey:
-    """An unlocked key block: it seals and opens the chunks of one file, and authenticates its front."""
+    """An unlocked key block: it encrypts and decrypts a file's chunks, and authenticates its header block."""
 
     block: KeyBlock
     secret: bytes = field(repr=False)
@@ -165,14 +165,16 @@ class FileKey:
         slot = Slot(SlotKind.SHARD, seal(_shard_key(head_secret, salt), _ZERO_NONCE, secret))
         return cls(KeyBlock(salt, os.urandom(NONCE_SIZE), (slot,)), secret)
 
-    def mac(self, front: Bytes, signer: bytes) -> bytes:
-        mac = hmac.new(hkdf(self.secret, self.block.salt, b"apr-1.1 front"), front, "sha256")
+    def mac(self, header_block: Bytes, signer: bytes) -> bytes:
+        mac = hmac.new(hkdf(self.secret, self.block.salt, b"apr-1.1 front"), header_block, "sha256")
         mac.update(signer)
         return mac.digest()
 
-    def check_mac(self, front: Bytes, signer: bytes, found: Bytes) -> None:
-        if not hmac.compare_digest(self.mac(front, signer), found):
-            raise DecryptionError("its front was altered, or signed again, by someone without the file's key")
+    def check_mac(self, header_block: Bytes, signer: bytes, found: Bytes) -> None:
+        if not hmac.compare_digest(self.mac(header_block, signer), found):
+            raise DecryptionError(
+                "its header block was altered, or signed again, by someone without the file's key"
+            )
 
     @cached_property
     def _cipher(self) -> AESGCM:

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from apr.errors import FormatError, UnsupportedError
-from apr.storage.staging import naming
+from apr.storage.staging import errors_naming
 
 _KINDS = {
     "Ed25519 private": Ed25519PrivateKey,
@@ -52,7 +52,7 @@ def write_new(path: str, pem: bytes, mode: int) -> None:
     """Write a key file, never over another: a lost key cannot be made again."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
-        with naming(path), open(descriptor, "wb") as file:
+        with errors_naming(path), open(descriptor, "wb") as file:
             file.write(pem)
             file.flush()
             os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""What every place that bytes are read from offers."""
+"""The interface of everything that bytes are read from."""
 
 import io
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ class Storage(ABC):
 
     name: str
     size: int
-    remote = False  # whether it has a use for `expect`
+    remote = False  # whether `expect` has any effect
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.check_range(offset, len(out))
@@ -55,7 +55,7 @@ class Storage(ABC):
         raise UnsupportedError(f"it needs the file {name!r} beside it, so open it by its path or URL")
 
     def close(self) -> None:  # noqa: B027
-        """Give back what the storage holds."""
+        """Release its descriptors, maps and buffers."""
 
 
 class StorageFile(io.RawIOBase):

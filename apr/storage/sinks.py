@@ -1,4 +1,4 @@
-"""Where written bytes go: memory, or a temporary file that replaces its destination only when whole."""
+"""Where written bytes go: memory, or a temporary file that replaces its destination once complete."""
 
 import ctypes
 import errno
@@ -11,7 +11,7 @@ from typing import Self
 
 from apr.constants import GIB, MIB
 from apr.storage.base import Bytes
-from apr.storage.staging import claim, inherit_access, naming, sync_folder
+from apr.storage.staging import create_staging, errors_naming, inherit_access, sync_folder
 
 _WRITEBACK_STEP = 16 * MIB
 _SYNC_FILE_RANGE_WRITE = 2
@@ -89,7 +89,7 @@ class FileSink(Sink):
     def write_at(self, offset: int, data: Bytes) -> None:
         view = memoryview(data)
         self._unsynced += len(view)
-        with naming(self._name):
+        with errors_naming(self._name):
             while len(view):
                 count = os.pwrite(self._descriptor, view[:GIB], offset)
                 offset, view = offset + count, view[count:]
@@ -99,7 +99,7 @@ class FileSink(Sink):
             _sync_file_range(self._descriptor, *map(ctypes.c_int64, (0, offset)), _SYNC_FILE_RANGE_WRITE)
 
     def commit(self) -> None:
-        with naming(self._name), self._aborting_on_error():
+        with errors_naming(self._name), self._aborting_on_error():
             if self._sync:
                 os.fsync(self._descriptor)
             self._close()
@@ -127,28 +127,28 @@ class AtomicFile(FileSink):
 
     def __init__(self, path: str, *, sync: bool) -> None:
         self._target = os.path.realpath(path)  # Write through a link, as open() does.
-        with naming(path):
+        with errors_naming(path):
             self._old = _replaced_file(self._target)
-            self._claim = claim(self._target, mode=0o600 if self._old else 0o666)
-        # A descriptor of its own, so that an error on closing shows while the claim still holds.
-        super().__init__(os.dup(self._claim.descriptor), path, sync=sync)
+            self._staging = create_staging(self._target, mode=0o600 if self._old else 0o666)
+        # A descriptor of its own, so that an error on closing shows while the staging file is still locked.
+        super().__init__(os.dup(self._staging.descriptor), path, sync=sync)
 
     @property
     def temporary_path(self) -> str:
-        return self._claim.path
+        return self._staging.path
 
     def commit(self) -> None:
-        with naming(self._name), self._aborting_on_error():
+        with errors_naming(self._name), self._aborting_on_error():
             if self._old:
                 inherit_access(self._descriptor, self._old)
             super().commit()
-            self._claim.move_to(self._target)
+            self._staging.move_to(self._target)
             if self._sync:
                 sync_folder(os.path.dirname(self._target))
 
     def abort(self) -> None:
         super().abort()
-        self._claim.discard()
+        self._staging.discard()
 
 
 def _replaced_file(path: str) -> os.stat_result | None:

@@ -18,7 +18,7 @@ _LONGEST_STEM = 200  # of the 255 bytes that a name may have
 
 
 @contextmanager
-def naming(path: str, *, only_within: str | None = None) -> Iterator[None]:
+def errors_naming(path: str, *, only_within: str | None = None) -> Iterator[None]:
     """Make an OSError name the file that the user asked for, perhaps only if it names a temporary one."""
     try:
         yield
@@ -28,7 +28,7 @@ def naming(path: str, *, only_within: str | None = None) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, path) from None
 
 
-class Claim:
+class Staging:
     """A locked temporary file or folder. It is removed unless it is moved into place."""
 
     def __init__(self, path: str, descriptor: int) -> None:
@@ -41,7 +41,7 @@ class Claim:
         self.discard()
 
 
-def claim(destination: str, *, folder: bool = False, mode: int = 0o777) -> Claim:
+def create_staging(destination: str, *, folder: bool = False, mode: int = 0o777) -> Staging:
     """Make a temporary file or folder for `destination`, and clear those that killed writers left."""
     parent, name = os.path.split(destination)
     stem = os.fsdecode(os.fsencode(name)[:_LONGEST_STEM].decode(errors="ignore").encode())
@@ -81,7 +81,7 @@ def sync_folder(path: str) -> None:
         os.close(descriptor)
 
 
-def _create(path: str, folder: bool, mode: int) -> Claim | None:
+def _create(path: str, folder: bool, mode: int) -> Staging | None:
     made = False
     try:
         if folder:
@@ -104,7 +104,7 @@ def _create(path: str, folder: bool, mode: int) -> Claim | None:
         _give_up(path, descriptor, os.getpid())
         raise
     if _still_at(path, descriptor):
-        return Claim(path, descriptor)
+        return Staging(path, descriptor)
     os.close(descriptor)  # Another writer swept it before the lock was taken.
     return None
 

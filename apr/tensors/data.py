@@ -126,9 +126,9 @@ class GroupedData(Data):
             _kernels.copy(buffer[start - first * self.group :][: len(out)], out)
 
 
-def whole(storage: Storage) -> Data:
+def file_data(storage: Storage) -> Data:
     return StoredData(storage, 0, storage.size)
 
 
 def in_memory(data: Bytes) -> Data:
-    return whole(MemoryStorage(data))
+    return file_data(MemoryStorage(data))

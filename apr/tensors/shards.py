@@ -1,10 +1,64 @@
-"""Dividing a model's tensors among shards."""
+"""Shards, in any format: how their files are named, and how tensors are divided among them."""
 
+import os
+import re
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from apr.constants import MAX_SHARDS
 from apr.errors import LimitError
 from apr.tensors.source import Tensor
+
+_SHARD_NAME = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})(\.[^.]*|)", re.DOTALL)
+_USUAL_DIGITS = (5, 5)
+
+
+class ShardName(NamedTuple):
+    """A file name of the form `STEM-00001-of-00003.SUFFIX`. Some Hugging Face models use other widths."""
+
+    stem: str
+    number: int
+    total: int
+    suffix: str
+    digits: tuple[int, int] = _USUAL_DIGITS
+
+    @classmethod
+    def parse(cls, name: str, *, any_width: bool = False) -> "ShardName | None":
+        if match := _SHARD_NAME.fullmatch(name):
+            stem, number, total, suffix = match.groups()
+            if any_width or (len(number), len(total)) == _USUAL_DIGITS:
+                return cls(stem, int(number), int(total), suffix, (len(number), len(total)))
+        return None
+
+    @property
+    def model(self) -> str:
+        """The name without the numbers."""
+        return self.stem + self.suffix
+
+    def sibling(self, number: int) -> str:
+        return str(self._replace(number=number))
+
+    def __str__(self) -> str:
+        return f"{self.stem}-{self.number:0{self.digits[0]}}-of-{self.total:0{self.digits[1]}}{self.suffix}"
+
+
+def shard_name(model: str, number: int, total: int) -> str:
+    stem, suffix = os.path.splitext(model)
+    return str(ShardName(stem, number, total, suffix))
+
+
+def unsharded(name: str) -> str:
+    """A file's name without its shard numbers, if it has any."""
+    shard = ShardName.parse(name, any_width=True)
+    return shard.model if shard else name
+
+
+def shard_glob(model: str) -> str:
+    """The glob that matches the names of a model's shards."""
+    import glob
+
+    stem, suffix = map(glob.escape, os.path.splitext(model))
+    return f"{stem}-[0-9]*-of-*[0-9]{suffix}"
 
 
 def split_into_shards(

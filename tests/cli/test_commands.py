@@ -74,7 +74,7 @@ def test_keys_signing_and_encryption(run, model):
     assert "a signing key" in run("sign", "m.apr", "--key", "alice.key", code=2).stderr
     run("sign", "m.apr", "--key", "release.key", "--identity", "alice.key")
     after = Path("m.apr").read_bytes()
-    assert after[Anatomy(after).front_size : -100] == before[Anatomy(before).front_size : -4]
+    assert after[Anatomy(after).header_block_size : -100] == before[Anatomy(before).header_block_size : -4]
 
     for command in ("inspect", "verify"):
         assert fingerprint in run(command, "m.apr").stdout

@@ -30,7 +30,7 @@ def test_any_flipped_byte_fails_verification_and_is_located(path, compression):
     for position in range(len(data)):
         path.write_bytes(flipped(data, position))
         owners = [name for name, [chunk] in anatomy.chunks_of.items() if chunk.start <= position < chunk.stop]
-        place = f"tensor '{owners[0]}'" if owners else "header|front|padding|last CRC32"
+        place = f"tensor '{owners[0]}'" if owners else "header|padding|last CRC32"
         with pytest.raises(apr.AprError, match=place):
             apr.verify(path)
 

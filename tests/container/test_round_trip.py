@@ -125,18 +125,18 @@ def test_other_libraries_agree_with_the_signature_and_digests(keys, small_chunks
     data = apr.save_to_bytes(small_model(), sign=keys.signer, compression="zstd")
     anatomy = Anatomy(data)
     assert data[-36:-4] == bytes(keys.signer.public_key)
-    Ed25519PublicKey.from_public_bytes(data[-36:-4]).verify(data[-100:-36], data[: anatomy.front_size])
+    Ed25519PublicKey.from_public_bytes(data[-36:-4]).verify(data[-100:-36], data[: anatomy.header_block_size])
     for record, chunk in zip(anatomy.records, anatomy.chunks, strict=True):
         assert data[record + 9 : record + 41] == blake3.blake3(data[chunk]).digest()
     assert anatomy.mended(data) == data
 
 
-def test_rows_read_only_the_front_the_signature_and_their_chunks(keys, small_chunks):
+def test_rows_read_only_the_header_block_the_signature_and_their_chunks(keys, small_chunks):
     options = {"sign": keys.signer, "recipients": keys.alice.public_key, "compression": "zstd"}
     data = apr.save_to_bytes(small_model(), **options)
     anatomy, file = Anatomy(data), Watched(data)
     with apr.open(file, trust=keys.signer.public_key, identity=keys.alice) as reader:
-        opening = {*range(anatomy.front_size), *range(len(data) - 100, len(data) - 4)}
+        opening = {*range(anatomy.header_block_size), *range(len(data) - 100, len(data) - 4)}
         assert file.touched == opening
         rows = reader.read_tensor("dense", rows=slice(3, 6))
     assert raw(rows) == raw(small_model()["dense"][3:6])

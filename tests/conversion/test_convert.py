@@ -132,7 +132,7 @@ def test_signing_copies_chunks_as_stored(path, keys, small_chunks, monkeypatch):
     monkeypatch.setattr("apr.container.writing.CHUNK_TARGET", 1 << 20)
     apr.convert(path, path, sign=keys.signer)
     after = path.read_bytes()
-    assert after[Anatomy(after).front_size : -100] == before[Anatomy(before).front_size : -4]
+    assert after[Anatomy(after).header_block_size : -100] == before[Anatomy(before).header_block_size : -4]
     assert apr.verify(path, trust=keys.signer.public_key).compression == apr.Compression.ZSTD_MAX
     apr.save(bytes(99), path, compression="lz4")
     apr.convert(path, path, sign=keys.signer)

@@ -26,11 +26,11 @@ def test_a_small_model_gets_the_bytes_of_save(path, fixed_clock, small_chunks, k
 
 
 @pytest.mark.parametrize("reserved", [4096, 64])
-def test_the_front_stays_in_its_room_or_moves_the_payload(path, keys, monkeypatch, reserved):
+def test_the_header_block_fits_its_reserve_or_moves_the_payload(path, keys, monkeypatch, reserved):
     monkeypatch.setattr("apr.container.incremental._WORTH_COMPACTING", 0)
-    monkeypatch.setattr("apr.container.incremental._FRONT_RESERVED", reserved)
+    monkeypatch.setattr("apr.container.incremental._HEADER_BLOCK_RESERVED", reserved)
     write(path, recipients=keys.alice.public_key, compression="lz4")
-    assert (Anatomy(path.read_bytes()).front_size == reserved) == (reserved == 4096)
+    assert (Anatomy(path.read_bytes()).header_block_size == reserved) == (reserved == 4096)
     apr.verify(path, identity=keys.alice)
     assert_same(apr.load(path, identity=keys.alice), MODEL)
     assert os.listdir(path.parent) == ["model.apr"]

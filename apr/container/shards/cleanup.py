@@ -7,19 +7,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from apr.constants import HEADER_SIZE
-from apr.container.header_block import read_raw_front
+from apr.container.header_block import read_raw_header_block
 from apr.container.shards.links import parse_links
 from apr.errors import AprError
 from apr.metadata.values import unpack_map
 from apr.storage.local import LocalFile
+from apr.tensors.shards import ShardName
 
 
 def listed_shards(path: str) -> set[str] | None:
     """The shards that the file at `path` names, or None if that cannot be told."""
     try:
         with closing(LocalFile(path, mmap=False)) as storage:
-            header, front = read_raw_front(storage)
-        metadata = front[HEADER_SIZE : HEADER_SIZE + header.metadata_size]
+            header, header_block = read_raw_header_block(storage)
+        metadata = header_block[HEADER_SIZE : HEADER_SIZE + header.metadata_size]
         return {link.name for link in parse_links(unpack_map(metadata).get("shards", []))}
     except FileNotFoundError:
         return set()
@@ -28,7 +29,7 @@ def listed_shards(path: str) -> set[str] | None:
 
 
 @contextmanager
-def turn_at(path: str) -> Iterator[None]:
+def folder_lock(path: str) -> Iterator[None]:
     """Keep other writers from moving or removing shards in the folder of `path`, where it can be locked."""
     descriptor = -1
     try:
@@ -42,16 +43,16 @@ def turn_at(path: str) -> Iterator[None]:
 
 
 def clear(path: str, known: Iterable[str]) -> None:
-    """Remove this model's shards that its head does not list: `known` ones, and any under a passing name."""
+    """Remove this model's shards that its head does not list: `known` and temporary ones."""
     listed, known = listed_shards(path), set(known)
     if listed is None:
         return
     folder, name = os.path.split(os.path.realpath(path))
-    stem, suffix = map(re.escape, os.path.splitext(name))
-    ours = re.compile(rf"{stem}-\d{{5}}-of-\d{{5}}(?P<mark>\.[0-9a-f]{{8}})?{suffix}")
     with suppress(OSError):
         for found in set(os.listdir(folder)) - listed:
-            if (match := ours.fullmatch(found)) and (match["mark"] or found in known):
+            final = re.sub(r"\.[0-9a-f]{8}(?=(\.[^.]*)?$)", "", found)
+            shard = ShardName.parse(final)
+            if shard and shard.model == name and (final != found or found in known):
                 os.unlink(os.path.join(folder, found))
 
 
@@ -61,5 +62,5 @@ def replacing(path: str) -> Iterator[None]:
     old = listed_shards(path)
     yield
     if old:
-        with turn_at(path):
+        with folder_lock(path):
             clear(path, old)

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from apr.constants import ALIGNMENT, CHUNK_TARGET, KIB, Compression
-from apr.container.header_block import Description, Sealing
+from apr.container.header_block import Description, FileSettings
 from apr.container.payload import Item
 from apr.container.records import digest_of
-from apr.container.shards.cleanup import turn_at
-from apr.container.shards.commit import publish
-from apr.container.shards.links import SHARD_MARK, ShardLink, shard_name
+from apr.container.shards.cleanup import folder_lock
+from apr.container.shards.commit import commit_shards
+from apr.container.shards.links import SHARD_MARK, ShardLink
 from apr.container.writing import StreamedFile, describe, items_of
 from apr.metadata.core import Metadata
 from apr.storage.sinks import FileSink
-from apr.storage.staging import claim, naming
+from apr.storage.staging import create_staging, errors_naming
 from apr.tensors.job import Job
 from apr.tensors.names import check_path
-from apr.tensors.shards import split_into_shards
+from apr.tensors.shards import shard_name, split_into_shards
 from apr.tensors.source import Source, Tensor
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class StagedShard(NamedTuple):
 
     path: str
     size: int
-    front: str
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -59,21 +59,21 @@ class ShardPlan:
 
             key = FileKey.generate_for_shard(self.head_secret)
         return StreamedFile(
-            self.description, self.items, Sealing(compression=self.compression, key=key, digests=True)
+            self.description, self.items, FileSettings(compression=self.compression, key=key, digests=True)
         )
 
     def write(self, folder: str, job: Job, sync: bool) -> StagedShard:
         # A name for each attempt: a worker that was given up for dead may still be writing.
         path = os.path.join(folder, os.urandom(8).hex())
         with FileSink.create(path, sync=sync) as sink:
-            size, front = self.file().write(sink, job)
-        return StagedShard(path, size, digest_of(front).hex())
+            size, header_block = self.file().write(sink, job)
+        return StagedShard(path, size, digest_of(header_block).hex())
 
 
 class ShardedModel:
-    def __init__(self, source: Source, sealing: Sealing, shard_size: int) -> None:
+    def __init__(self, source: Source, settings: FileSettings, shard_size: int) -> None:
         self._source = source
-        self._sealing = sealing
+        self._settings = settings
         stamps = Metadata(
             created_at=source.metadata.created_at,
             aprender_version=source.metadata.aprender_version,
@@ -82,16 +82,16 @@ class ShardedModel:
         self._plans = [
             ShardPlan(
                 describe(replace(source, tensors=tensors, metadata=stamps)),
-                items_of(tensors, {}, sealing.compression),
-                sealing.compression,
-                sealing.key.secret if sealing.key else None,
+                items_of(tensors, {}, settings.compression),
+                settings.compression,
+                settings.key.secret if settings.key else None,
             )
             for tensors in split_into_shards(source.tensors, shard_size - _FILE_OVERHEAD, _cost)
         ]
 
     def _head(self, links: Sequence[ShardLink]) -> StreamedFile:
-        items = items_of({}, self._source.files, self._sealing.compression)
-        return StreamedFile(describe(self._source, links), items, self._sealing)
+        items = items_of({}, self._source.files, self._settings.compression)
+        return StreamedFile(describe(self._source, links), items, self._settings)
 
     def size(self, path: str) -> int | None:
         """The size of all files together, unless it depends on compression. It checks their limits, too."""
@@ -110,16 +110,16 @@ class ShardedModel:
 
     def write(self, path: str, job: Job, executor: "Executor | None", *, sync: bool) -> int:
         self.size(path)
-        with naming(path):
-            staging = claim(os.path.realpath(path), folder=True)
+        with errors_naming(path):
+            staging = create_staging(os.path.realpath(path), folder=True)
         try:
-            with naming(path, only_within=staging.path):
+            with errors_naming(path, only_within=staging.path):
                 if executor is None:
                     staged = self._write_here(staging.path, job, sync)
                 else:
                     staged = self._write_on(executor, staging.path, job, sync)
-            with turn_at(path):
-                return publish(path, staged, self._head, self._sealing, Job(job.threads), sync=sync)
+            with folder_lock(path):
+                return commit_shards(path, staged, self._head, self._settings, Job(job.threads), sync=sync)
         finally:
             staging.discard()
 

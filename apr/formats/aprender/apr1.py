@@ -20,11 +20,11 @@ from apr.constants import (
 from apr.container.unchunked import (
     CheckedData,
     FileChecksum,
+    as_buffer,
     check_length,
     compress,
     decoded_limit,
     decompress,
-    whole_of,
 )
 from apr.dtypes import DTYPES, find_dtype
 from apr.errors import FormatError, LimitError, UnsupportedError, check_limit, located
@@ -115,7 +115,7 @@ def _unwrap(storage: Storage, access: Access) -> tuple[Storage, Compression]:
     if method >= len(_METHODS):
         raise UnsupportedError(f"it starts like a compressed APR1 file, but with the unknown method {method}")
     check_limit("its decoded size in bytes", size, decoded_limit(access.max_size))
-    packed = whole_of(StoredData(storage, _WRAPPER.size, storage.size - _WRAPPER.size))
+    packed = as_buffer(StoredData(storage, _WRAPPER.size, storage.size - _WRAPPER.size))
     return MemoryStorage(decompress(packed, _METHODS[method], size), storage.name), _METHODS[method]
 
 

@@ -9,7 +9,7 @@ from apr.constants import (
     KIB,
     MAX_DIMENSIONS,
     MAX_ENTRIES,
-    MAX_FRONT_SIZE,
+    MAX_HEADER_BLOCK_SIZE,
     MAX_NAME_BYTES,
     MIB,
 )
@@ -49,9 +49,10 @@ class _Cursor:
         if stop <= have:
             return
         self._storage.check_range(0, stop)
-        check_limit("the size of its keys and tensor list", stop, MAX_FRONT_SIZE)
+        check_limit("the size of its keys and tensor list", stop, MAX_HEADER_BLOCK_SIZE)
         stop = min(
-            max(stop, _FIRST_READ, have + min(3 * have + 2 * MIB * bool(have), 16 * MIB)), MAX_FRONT_SIZE
+            max(stop, _FIRST_READ, have + min(3 * have + 2 * MIB * bool(have), 16 * MIB)),
+            MAX_HEADER_BLOCK_SIZE,
         )
         self._front += self._storage.read(have, min(stop, self._storage.size) - have)
 
@@ -173,7 +174,7 @@ def read_keys(data: Data) -> Keys:
     if isinstance(data, KeysFile):
         return dict(data.keys)
     with located(GGUF_KEYS_FILE):
-        check_limit("its size in bytes", data.size, MAX_FRONT_SIZE)
+        check_limit("its size in bytes", data.size, MAX_HEADER_BLOCK_SIZE)
         return read_contents(MemoryStorage(data.read())).keys
 
 
@@ -200,7 +201,7 @@ def lay_out(keys: Keys, tensors: Mapping[str, Tensor]) -> list[bytes | Data]:
         body += (tensor.data, bytes(padding)) if padding else (tensor.data,)
         offset += tensor.data.size + padding
     size = sum(map(len, front))
-    check_limit("the size of its keys and tensor list", size, MAX_FRONT_SIZE)
+    check_limit("the size of its keys and tensor list", size, MAX_HEADER_BLOCK_SIZE)
     return [b"".join([*front, bytes(-size % alignment)]), *body]
 
 

@@ -1,7 +1,6 @@
 """A model that llama-gguf-split has spread over several files."""
 
 import os
-import re
 from collections.abc import Iterator
 
 from apr.constants import MAX_SHARDS
@@ -9,6 +8,7 @@ from apr.errors import FormatError, check_limit, located
 from apr.formats.gguf.header import Contents, read_contents
 from apr.formats.gguf.values import lookup
 from apr.storage.base import Storage
+from apr.tensors.shards import ShardName, shard_name
 
 _NUMBER, SPLIT_COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
 
@@ -41,22 +41,21 @@ def join_splits(opened: Storage, contents: Contents, storages: list[Storage]) ->
 
 
 def _files(opened: Storage, count: int) -> Iterator[Storage]:
-    ending = f"-of-{count:05}.gguf"
-    named = re.fullmatch(rf"(.*)-([0-9]{{5}}){re.escape(ending)}", os.path.basename(opened.name), re.DOTALL)
-    if named is None or not 1 <= int(named[2]) <= count:
-        raise FormatError(
-            f"it is one of {count} parts, and the others are found by name: "
-            f"open it by a path that ends like -00001{ending}"
-        )
-    stem = named[1]
+    name = os.path.basename(opened.name)
     if opened.name.startswith(("http://", "https://")):
         from urllib.parse import unquote
 
-        stem = unquote(stem)
+        name = unquote(name)
+    part = ShardName.parse(name)
+    if part is None or (part.total, part.suffix) != (count, ".gguf") or not 1 <= part.number <= count:
+        raise FormatError(
+            f"it is one of {count} parts, and the others are found by name: "
+            f"open it by a path that ends like {shard_name('NAME.gguf', 1, count)}"
+        )
     for number in range(1, count + 1):
-        name = f"{stem}-{number:05}{ending}"
+        name = part.sibling(number)
         try:
-            yield opened if number == int(named[2]) else opened.sibling(name)
+            yield opened if number == part.number else opened.sibling(name)
         except FileNotFoundError:
             raise FormatError(
                 f"part {number} of {count}, {name!r}, is missing; put it beside this one"

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from apr.constants import MAX_FRONT_SIZE
+from apr.constants import MAX_HEADER_BLOCK_SIZE
 from apr.errors import FormatError, check_limit
 from apr.metadata.values import parse_json
 from apr.tensors.data import Data
@@ -26,7 +26,7 @@ class Files:
         self._files = files
 
     def read(self, path: str) -> bytes:
-        check_limit(f"the size of {path}", self._files[path].size, MAX_FRONT_SIZE)
+        check_limit(f"the size of {path}", self._files[path].size, MAX_HEADER_BLOCK_SIZE)
         self.used.add(path)
         return self._files[path].read()
 

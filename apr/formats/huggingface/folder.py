@@ -13,9 +13,10 @@ from apr.metadata.card import ModelCard
 from apr.metadata.core import Metadata
 from apr.metadata.values import parse_json
 from apr.storage.local import LocalFile
-from apr.tensors.data import Data, whole
+from apr.tensors.data import Data, file_data
 from apr.tensors.names import check_path
 from apr.tensors.options import Access
+from apr.tensors.shards import ShardName, unsharded
 from apr.tensors.source import Source, Tensor
 
 # In order of preference: a folder often holds the same weights in several forms.
@@ -72,7 +73,7 @@ def open_folder(folder: str, access: Access, model_name: str | None = None) -> S
 
     paths, others = attachable(folder)
     attached = {path: LocalFile(os.path.join(folder, path), mmap=False, held=False) for path in paths}
-    files = {path: whole(storage) for path, storage in attached.items()}
+    files = {path: file_data(storage) for path, storage in attached.items()}
     notes = [note for part in parts for note in part.notes]
     if unused := sorted({name for name in others if not name.endswith(".index.json")} - {*weights}):
         notes.append(
@@ -98,15 +99,13 @@ def open_folder(folder: str, access: Access, model_name: str | None = None) -> S
 
 def _find_weights(folder: str, names: list[str]) -> tuple[list[str], dict[str, str]]:
     """The files of weights, and which of them an index expects each tensor in."""
-    others = {
-        re.sub(r"(-\d+-of-\d+)?\.safetensors$", "", name) for name in names if name.endswith(".safetensors")
-    }
-    only_other = [(others.pop(), ".safetensors")] if len(others) == 1 else []
+    others = {unsharded(name) for name in names if name.endswith(".safetensors")}
+    only_other = [os.path.splitext(others.pop())] if len(others) == 1 else []
     for stem, suffix in (*WEIGHTS, *only_other):
         if stem + suffix in names:
             return [stem + suffix], {}
         listed = _read_index(folder, index) if (index := f"{stem}{suffix}.index.json") in names else {}
-        shards = sorted(set(listed.values())) or _numbered_shards(names, stem, suffix)
+        shards = sorted(set(listed.values())) or _numbered_shards(names, stem + suffix)
         check_limit("the number of shards", len(shards), MAX_SHARDS)
         if missing := [name for name in shards if not os.path.exists(os.path.join(folder, name))]:
             raise FormatError(
@@ -122,17 +121,17 @@ def _find_weights(folder: str, names: list[str]) -> tuple[list[str], dict[str, s
     raise FormatError(f"the folder has no model.safetensors or pytorch_model.bin; {advice}")
 
 
-def _numbered_shards(names: list[str], stem: str, suffix: str) -> list[str]:
-    pattern = re.compile(rf"{re.escape(stem)}-(\d+)-of-(\d{{1,9}}){re.escape(suffix)}")
-    forms = {(len(match[1]), match[2]) for name in names if (match := pattern.fullmatch(name))}
-    if len(forms) > 1:
-        raise FormatError(f"it mixes shards of several models named {stem}; remove the stale ones")
-    if not forms:
+def _numbered_shards(names: list[str], model: str) -> list[str]:
+    """All the shards that the names of those present imply."""
+    shards = [shard for name in names if (shard := ShardName.parse(name, any_width=True))]
+    series = {shard._replace(number=0) for shard in shards if shard.model == model}
+    if len(series) > 1:
+        raise FormatError(f"it mixes shards of several models named {model}; remove the stale ones")
+    if not series:
         return []
-    digits, count = forms.pop()
-    check_limit("the number of shards", int(count), MAX_SHARDS)
-    first = 0 if f"{stem}-{0:0{digits}}-of-{count}{suffix}" in names else 1
-    return [f"{stem}-{number:0{digits}}-of-{count}{suffix}" for number in range(first, int(count) + 1)]
+    zeroth = series.pop()
+    check_limit("the number of shards", zeroth.total, MAX_SHARDS)
+    return [zeroth.sibling(number) for number in range(0 if zeroth in shards else 1, zeroth.total + 1)]
 
 
 def _read_index(folder: str, name: str) -> dict[str, str]:

@@ -7,6 +7,7 @@ import re
 
 from apr.errors import FormatError, needs_extra
 from apr.formats.huggingface.folder import ATTACHED, WEIGHTS
+from apr.tensors.shards import shard_glob, unsharded
 
 _ADDRESS = re.compile(
     r"hf://(?P<repo>[^/@]+(?:/[^/@]+)?)(?:@(?P<revision>refs/\w+/\w+|[^/]+))?(?:/(?P<file>.+))?/?"
@@ -25,12 +26,11 @@ def fetch(address: str) -> tuple[str, str]:
     try:
         if file:
             # With its shards, or the other parts of a split GGUF file.
-            stem, suffix = map(glob.escape, os.path.splitext(re.sub(r"-\d{5}-of-\d{5}(?=\.gguf$)", "", file)))
-            patterns = [glob.escape(file), f"{stem}-?????-of-?????{suffix}"]
+            patterns = [glob.escape(file), shard_glob(unsharded(file))]
             folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
             return os.path.join(folder, file), repo
         for stem, suffix in WEIGHTS:
-            weights = [f"{stem}{suffix}", f"{stem}{suffix}.index.json", f"{stem}-*-of-*{suffix}"]
+            weights = [f"{stem}{suffix}", f"{stem}{suffix}.index.json", shard_glob(stem + suffix)]
             folder = huggingface_hub.snapshot_download(
                 repo, revision=revision, allow_patterns=[*ATTACHED, *weights]
             )

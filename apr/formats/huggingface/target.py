@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -11,15 +10,16 @@ from apr.errors import UnsupportedError
 from apr.formats.huggingface.folder import attachable
 from apr.formats.huggingface.safetensors import SAFETENSORS_TYPES, header_notes, safetensors_parts, strings_of
 from apr.storage.sinks import Destination, FileSink
-from apr.storage.staging import claim, inherit_access, naming, sync_folder
+from apr.storage.staging import create_staging, errors_naming, inherit_access, sync_folder
 from apr.tensors.data import in_memory
 from apr.tensors.job import Job
 from apr.tensors.names import check_paths
-from apr.tensors.shards import split_into_shards
+from apr.tensors.shards import shard_name, split_into_shards, unsharded
 from apr.tensors.source import Source
 from apr.tensors.target import Naming, Part, Target, size_of, write_parts
 
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", re.IGNORECASE)
+_WEIGHTS = "model.safetensors"
+_INDEX = f"{_WEIGHTS}.index.json"
 
 
 class FolderTarget(Target):
@@ -38,7 +38,7 @@ class FolderTarget(Target):
         return replace(source, files=files, notes=notes)
 
     def _contents(self, source: Source) -> dict[str, Sequence[Part]]:
-        if clash := next(filter(_WEIGHTS.fullmatch, source.files), None):
+        if clash := next(filter(_is_weights, source.files), None):
             raise UnsupportedError(
                 f"{source.name}: the attached file {clash!r} would be taken for the weights"
             )
@@ -53,15 +53,15 @@ class FolderTarget(Target):
         size = self.options.shard_size
         shards = [tensors] if size is None else split_into_shards(tensors, size, lambda _, t: t.data.size)
         if len(shards) == 1:
-            return {"model.safetensors": safetensors_parts(tensors, strings)}
-        named = {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
+            return {_WEIGHTS: safetensors_parts(tensors, strings)}
+        named = {shard_name(_WEIGHTS, n, len(shards)): shard for n, shard in enumerate(shards, 1)}
         index = {
             "metadata": {"total_size": sum(tensor.data.size for tensor in tensors.values())},
             "weight_map": {name: file for file, shard in named.items() for name in shard},
         }
         return {
             **{file: safetensors_parts(shard, strings) for file, shard in named.items()},
-            "model.safetensors.index.json": [json.dumps(index, indent=2).encode()],
+            _INDEX: [json.dumps(index, indent=2).encode()],
         }
 
     def size(self, source: Source) -> int:
@@ -73,19 +73,19 @@ class FolderTarget(Target):
         total, done = sum(map(size_of, contents.values())), 0
         folder = os.path.realpath(destination)
         exists = os.path.exists(folder)
-        with naming(destination):
+        with errors_naming(destination):
             if exists:
                 _check_room(folder, contents)
             # Inside a folder that exists, since it may be a mount point or its parent read-only.
-            staging = claim(os.path.join(folder, "model") if exists else folder, folder=True)
+            staging = create_staging(os.path.join(folder, "model") if exists else folder, folder=True)
         try:
-            with naming(destination, only_within=staging.path):
+            with errors_naming(destination, only_within=staging.path):
                 for path, parts in contents.items():
                     staged = os.path.join(staging.path, path)
                     os.makedirs(os.path.dirname(staged), exist_ok=True)
                     with FileSink.create(staged, sync=self.options.sync) as sink:
                         done += write_parts(parts, sink, job.part(done, total))
-            with naming(destination):
+            with errors_naming(destination):
                 if exists:
                     _move_in(staging.path, folder, contents)
                 else:
@@ -96,6 +96,10 @@ class FolderTarget(Target):
         finally:
             staging.discard()
         return total
+
+
+def _is_weights(name: str) -> bool:
+    return unsharded(name.lower()) in (_WEIGHTS, _INDEX)
 
 
 def _check_room(folder: str, paths: Iterable[str]) -> None:
@@ -119,5 +123,5 @@ def _move_in(staging: str, folder: str, paths: Collection[str]) -> None:
             inherit_access(os.path.join(staging, path), os.stat(place))
         os.replace(os.path.join(staging, path), place)
     for name in os.listdir(folder):
-        if _WEIGHTS.fullmatch(name) and name not in paths:  # They would be loaded in place of the new ones.
+        if _is_weights(name) and name not in paths:  # They would be loaded in place of the new ones.
             os.unlink(os.path.join(folder, name))

@@ -9,10 +9,10 @@ from apr.container.unchunked import (
     U32,
     CheckedData,
     FileChecksum,
+    as_buffer,
     check_length,
     decoded_limit,
     decompress,
-    whole_of,
 )
 from apr.errors import AprError, FormatError, UnsupportedError, check_limit, located
 from apr.formats.aprender.json_metadata import read_object
@@ -72,7 +72,7 @@ def read_file(storage: Storage, access: Access) -> File:
 
 
 def _decompressed(storage: Storage, compression: Compression, limit: int) -> Storage:
-    packed = whole_of(StoredData(storage, SIZE, storage.size - SIZE))
+    packed = as_buffer(StoredData(storage, SIZE, storage.size - SIZE))
     size = (
         int.from_bytes(packed[: U32.size], "little")
         if compression is Compression.LZ4
