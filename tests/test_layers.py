@@ -7,6 +7,7 @@ import re
 from tests.support import ROOT
 
 LAYERS = [
+    "lazy",
     "constants",
     "errors",
     "byte_sizes",

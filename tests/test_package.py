@@ -53,7 +53,7 @@ def test_a_wheel_from_the_sdist(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", "dist", "clone", cwd=tmp_path)
     [wheel] = tmp_path.glob("dist/*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"apr/py.typed", "apr/_kernels.pyi"} < set(names)
+    assert {"apr/py.typed", "apr/_kernels.pyi", "apr/metadata/__init__.pyi"} < set(names)
     assert any(name.endswith("LICENSE") for name in names)
     assert all(name.startswith("apr") for name in names)
     install_and_use(tmp_path, wheel)

@@ -1,23 +1,24 @@
-"""The entry point: finding the command, and turning errors into messages and exit codes."""
+"""The entry point: setting up the process, and finding the command."""
 
 import gc
 import os
 import signal
 import sys
 from importlib import import_module
-from typing import NoReturn
+from itertools import takewhile
+from typing import Any
 
 import click
 
-from apr._kernels import backend, backends
+from apr.cli.failures import SIGNALLED, Failures
 from apr.cli.output import say
+from apr.cli.streams import prepare_streams
 from apr.constants import VERSION
-from apr.errors import AprError
+from apr.errors import UnsupportedError
 
 # Each is the function of that name in apr/cli/<name>.py, imported only when it runs.
 COMMANDS = ("convert", "inspect", "verify", "diff", "keygen", "sign", "meta", "card")
 
-_BAD_FILE, _WRONG_USAGE, _SIGNALLED = 1, 2, 128
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
@@ -28,31 +29,39 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return getattr(import_module(f"apr.cli.{cmd_name}"), cmd_name) if cmd_name in COMMANDS else None
 
+    def make_context(
+        self, info_name: str | None, args: list[str], parent: click.Context | None = None, **extra: Any
+    ) -> click.Context:
+        # The flag is looked for here, since a usage error stops click before it has parsed it.
+        failures = Failures(as_json="--json" in takewhile("--".__ne__, args))
+        with failures.reported():
+            try:
+                import_module("apr._kernels")
+            except UnsupportedError as error:  # a wrong APR_BACKEND
+                raise ValueError(str(error)) from None
+            return super().make_context(info_name, args, parent, obj=failures, **extra)
+
     def invoke(self, ctx: click.Context) -> object:
-        try:
+        with ctx.obj.reported():
             return super().invoke(ctx)
-        except AprError as error:
-            _fail(str(error), _BAD_FILE)
-        except BrokenPipeError:
-            raise  # click ends quietly, as a pipe into `head` expects.
-        except OSError as error:
-            _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), _BAD_FILE)
-        except MemoryError:
-            _fail("out of memory", _BAD_FILE)
-        except ValueError as error:
-            _fail(str(error), _WRONG_USAGE)
-        except KeyboardInterrupt:
-            _fail("interrupted", _SIGNALLED + signal.SIGINT)
 
 
-def _fail(message: str, code: int) -> NoReturn:
-    say(f"apr: {message}", error=True)
-    sys.exit(code)
+def _version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
+    if asked:
+        from apr._kernels import backend, backends
+
+        say(f"apr {VERSION} ({backend()} backend; available: {', '.join(backends())})")
+        ctx.exit()
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(
-    VERSION, message=f"apr %(version)s ({backend()} backend; available: {', '.join(backends())})"
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_version,
+    help="Show the version and exit.",
 )
 def cli() -> None:
     """Quantize ML models, and store them checksummed, signed, encrypted and compressed.
@@ -66,16 +75,14 @@ def cli() -> None:
 
 
 def main() -> None:
+    prepare_streams()
     # No command multiplies matrices, so NumPy's BLAS need not start its threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Unwind, so that temporary files are removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="backslashreplace")
-    # Little here makes cycles, and looking for them is a tenth of a short job, most of it on exit.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(SIGNALLED + number))
+    # Few objects form cycles, and garbage collection would take a tenth of a short job, mostly on exit.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         cli(prog_name="apr")

@@ -8,7 +8,6 @@ from apr.byte_sizes import format_size
 from apr.cli.inspect import info_as_json, signature_text
 from apr.cli.output import progress_bar, say, say_fields, say_json
 from apr.cli.reading import Reading, json_flag, reading_flags
-from apr.errors import AprError
 from apr.tensors.job import Job
 
 
@@ -21,17 +20,13 @@ def verify(path: str, *, reading: Reading, as_json: bool) -> None:
 
     Only --trust proves who signed it. An encrypted model needs no key, but with one it is also decoded.
     """
-    try:
-        with (
-            closing(reading.open(path, needs_key=False, likes_key=True)[0]) as source,
-            progress_bar("Verifying") as progress,
-        ):
-            source.verify(Job(progress=progress))
-            info = source.info()
-    except (AprError, OSError) as error:
-        if as_json:
-            say_json({"ok": False, "name": path, "error": type(error).__name__, "message": str(error)})
-        raise
+    click.get_current_context().obj.details["name"] = path
+    with (
+        closing(reading.open(path, needs_key=False, likes_key=True)[0]) as source,
+        progress_bar("Verifying") as progress,
+    ):
+        source.verify(Job(progress=progress))
+        info = source.info()
     if as_json:
         details = {
             key: value for key, value in info_as_json(info).items() if key not in ("metadata", "tensors")

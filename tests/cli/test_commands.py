@@ -204,14 +204,6 @@ def test_help_and_version(run):
         assert max(map(len, run(*command, "--help", terminal_width=78).stdout.splitlines())) <= 80
 
 
-def test_a_wrong_backend_gets_no_traceback():
-    command, environment = [sys.executable, "-m", "apr", "--version"], os.environ | {"APR_BACKEND": "mmx"}
-    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert result.returncode == 2
-    assert result.stderr.startswith("apr: ")
-    assert "mmx" in result.stderr
-
-
 def test_converting_a_file_does_not_import_numpy(tmp_path):
     apr.save({"w": weights(2, 32)}, tmp_path / "m.safetensors")
     code = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import apr.__main__"

@@ -1,0 +1,75 @@
+"""How the command fails: one message on stderr, an exit code and, with --json, an object on stdout."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import click
+
+from apr.cli.output import say, say_json
+from apr.errors import AprError
+
+BAD_FILE, WRONG_USAGE, SIGNALLED = 1, 2, 128
+
+
+@dataclass
+class Failures:
+    """The context's `obj`. A command can add keys for the JSON to `details`."""
+
+    as_json: bool
+    details: dict[str, object] = field(default_factory=dict)
+
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """Report any failure in the block, and exit."""
+        try:
+            try:
+                yield
+            finally:
+                sys.stdout.flush()
+        except BaseException as error:
+            if isinstance(error, click.exceptions.Exit | SystemExit) and not _signal_of(error):
+                raise
+            kind, message, code = _describe(error)
+            if self.as_json:
+                with suppress(OSError):
+                    say_json({"ok": False, **self.details, "error": kind, "message": message})
+                    sys.stdout.flush()
+            if code is None:
+                raise  # A bug, for which the traceback is the most useful message.
+            with suppress(OSError):  # The terminal may be gone.
+                if isinstance(error, click.UsageError):
+                    error.show()
+                else:
+                    say(f"apr: {message}", error=True)
+            sys.exit(code)
+
+
+def _signal_of(error: BaseException) -> signal.Signals | None:
+    """The signal behind Ctrl-C, or behind the exit that main's handler raises."""
+    if isinstance(error, KeyboardInterrupt | click.Abort):
+        return signal.SIGINT
+    if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > SIGNALLED:
+        return signal.Signals(error.code - SIGNALLED)
+    return None
+
+
+def _describe(error: BaseException) -> tuple[str, str, int | None]:
+    """The kind of failure, its message and its exit code."""
+    kind = type(error).__name__
+    if number := _signal_of(error):
+        cause = "" if number == signal.SIGINT else f" by {number.name}"
+        return "Interrupted", f"interrupted{cause}", SIGNALLED + number
+    if isinstance(error, click.ClickException):
+        return "UsageError", error.format_message(), WRONG_USAGE
+    if isinstance(error, AprError):
+        return kind, str(error), BAD_FILE
+    if isinstance(error, OSError):
+        return kind, f"{error.filename}: {error.strerror}" if error.filename else str(error), BAD_FILE
+    if isinstance(error, MemoryError):
+        return "MemoryError", "out of memory", BAD_FILE
+    if isinstance(error, ValueError):
+        return "UsageError", str(error), WRONG_USAGE
+    return kind, str(error), None

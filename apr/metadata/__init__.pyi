@@ -1,0 +1,23 @@
+# The public names. apr/lazy.py reads these lines at run time, so keep each import on one line.
+from apr.metadata.auxiliary.base import Auxiliary as Auxiliary
+from apr.metadata.auxiliary.settings import Architecture as Architecture
+from apr.metadata.auxiliary.settings import AudioConfig as AudioConfig
+from apr.metadata.auxiliary.settings import ImageConfig as ImageConfig
+from apr.metadata.auxiliary.settings import ModelIdentity as ModelIdentity
+from apr.metadata.auxiliary.settings import TokenizerConfig as TokenizerConfig
+from apr.metadata.auxiliary.tables import BpeMerges as BpeMerges
+from apr.metadata.auxiliary.tables import Labels as Labels
+from apr.metadata.auxiliary.tables import MelFilterbank as MelFilterbank
+from apr.metadata.auxiliary.tables import SpecialTokens as SpecialTokens
+from apr.metadata.auxiliary.tables import Vocabulary as Vocabulary
+from apr.metadata.card import ModelCard as ModelCard
+from apr.metadata.card import TrainingDataInfo as TrainingDataInfo
+from apr.metadata.core import Metadata as Metadata
+from apr.metadata.provenance import DistillationInfo as DistillationInfo
+from apr.metadata.provenance import DistillationParams as DistillationParams
+from apr.metadata.provenance import DistillMethod as DistillMethod
+from apr.metadata.provenance import LayerMapping as LayerMapping
+from apr.metadata.provenance import LicenseInfo as LicenseInfo
+from apr.metadata.provenance import LicenseTier as LicenseTier
+from apr.metadata.provenance import TeacherProvenance as TeacherProvenance
+from apr.metadata.provenance import TrainingInfo as TrainingInfo
