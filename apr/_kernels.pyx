@@ -191,7 +191,7 @@ def linear(x, weights, str type, y, size_t outputs, size_t columns, size_t threa
     cdef Bytes rows = borrow(x), blocks = borrow(weights), results
     cdef apr_type code = type_named(type)
     cdef size_t length = apr_layout_of(code).block_length
-    if length == 1 or columns % length or count_elements(blocks, code) != <object>outputs * columns:
+    if columns % length or count_elements(blocks, code) != <object>outputs * columns:
         raise ValueError(f"{blocks.size} bytes are not {outputs} x {columns} elements in blocks of {type}")
     if rows.size and (not columns or rows.size % 4 or rows.size // 4 % columns):
         raise ValueError(f"{rows.size} bytes are not rows of {columns} floats")

@@ -14,7 +14,8 @@ class DType(NamedTuple):
     numpy: str | None = None
     ggml_id: int | None = None
     floating: bool = False
-    encodable: bool = False  # a block type that the kernels can write
+    encodable: bool = False  # tensors can be quantized to it
+    weighted: bool = False  # its encoder uses importance
 
     @property
     def quantized(self) -> bool:
@@ -41,7 +42,7 @@ DTYPES = {
         DType("I16", 2, numpy="int16", ggml_id=25),
         DType("I32", 4, numpy="int32", ggml_id=26),
         DType("I64", 8, numpy="int64", ggml_id=27),
-        DType("F8_E4M3", 1, numpy="float8_e4m3fn", floating=True),
+        DType("F8_E4M3", 1, numpy="float8_e4m3fn", ggml_id=43, floating=True, encodable=True),
         DType("F8_E5M2", 1, numpy="float8_e5m2", floating=True),
         DType("F16", 2, numpy="float16", ggml_id=1, floating=True),
         DType("BF16", 2, numpy="bfloat16", ggml_id=30, floating=True),
@@ -49,19 +50,43 @@ DTYPES = {
         DType("F64", 8, numpy="float64", ggml_id=28, floating=True),
         DType("C64", 8, numpy="complex64"),
         DType("C128", 16, numpy="complex128"),
-        DType("Q4_0", 18, 32, ggml_id=2, encodable=True),
-        DType("Q4_1", 20, 32, ggml_id=3, encodable=True),
-        DType("Q5_0", 22, 32, ggml_id=6, encodable=True),
-        DType("Q5_1", 24, 32, ggml_id=7, encodable=True),
+        DType("Q4_0", 18, 32, ggml_id=2, encodable=True, weighted=True),
+        DType("Q4_1", 20, 32, ggml_id=3, encodable=True, weighted=True),
+        DType("Q5_0", 22, 32, ggml_id=6, encodable=True, weighted=True),
+        DType("Q5_1", 24, 32, ggml_id=7, encodable=True, weighted=True),
         DType("Q8_0", 34, 32, ggml_id=8, encodable=True),
-        DType("IQ4_NL", 18, 32, ggml_id=20),
-        DType("Q2_K", 84, 256, ggml_id=10),
-        DType("Q3_K", 110, 256, ggml_id=11),
-        DType("Q4_K", 144, 256, ggml_id=12, encodable=True),
-        DType("Q5_K", 176, 256, ggml_id=13, encodable=True),
-        DType("Q6_K", 210, 256, ggml_id=14, encodable=True),
+        DType("Q2_K", 84, 256, ggml_id=10, encodable=True, weighted=True),
+        DType("Q3_K", 110, 256, ggml_id=11, encodable=True, weighted=True),
+        DType("Q4_K", 144, 256, ggml_id=12, encodable=True, weighted=True),
+        DType("Q5_K", 176, 256, ggml_id=13, encodable=True, weighted=True),
+        DType("Q6_K", 210, 256, ggml_id=14, encodable=True, weighted=True),
+        DType("IQ4_NL", 18, 32, ggml_id=20, encodable=True, weighted=True),
+        DType("IQ4_XS", 136, 256, ggml_id=23, encodable=True, weighted=True),
+        DType("TQ1_0", 54, 256, ggml_id=34, encodable=True),
+        DType("TQ2_0", 66, 256, ggml_id=35, encodable=True),
+        DType("Q1_0", 18, 128, ggml_id=41, encodable=True),
+        DType("Q2_0", 18, 64, ggml_id=42, encodable=True),
+        DType("MXFP4", 17, 32, ggml_id=39, encodable=True),
+        DType("NVFP4", 36, 64, ggml_id=40, encodable=True),
     )
 }
+
+# Types of ggml that the kernels do not know. Their sizes are enough to list and copy them.
+_OPAQUE = (
+    DType("Q8_1", 36, 32, ggml_id=9),
+    DType("Q8_K", 292, 256, ggml_id=15),
+    DType("IQ2_XXS", 66, 256, ggml_id=16),
+    DType("IQ2_XS", 74, 256, ggml_id=17),
+    DType("IQ3_XXS", 98, 256, ggml_id=18),
+    DType("IQ1_S", 50, 256, ggml_id=19),
+    DType("IQ3_S", 110, 256, ggml_id=21),
+    DType("IQ2_S", 82, 256, ggml_id=22),
+    DType("IQ1_M", 56, 256, ggml_id=29),
+)
+
+# Every type that a GGUF file can hold.
+GGML_TYPES = {dtype.name: dtype for dtype in (*DTYPES.values(), *_OPAQUE) if dtype.ggml_id is not None}
+BY_GGML_ID = {dtype.ggml_id: dtype for dtype in GGML_TYPES.values()}
 
 BY_NUMPY_NAME = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype.numpy}
 

@@ -10,6 +10,12 @@ from apr.errors import AprError, FormatError, LimitError, check_limit, located
 from apr.tensors.names import check_name, check_paths
 from apr.tensors.source import check_shape
 
+# A chunk never splits an element or block of these types. Release 0.1.0 copied the other block types without
+# knowing their sizes, so its chunks may split them.
+_WHOLE_IN_CHUNKS = {name for name, dtype in DTYPES.items() if not dtype.quantized} | {
+    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+}
+
 _LARGEST_PLAIN_SHAPE = 5 + 9 * MAX_DIMENSIONS  # in MessagePack's longest spelling
 
 # For MessagePack's tags from 0xC4 on: the bytes of the length that follows, and the bytes that it leaves out.
@@ -158,5 +164,5 @@ def _check_entry(entry: Entry, has_bytes: dict[str, bool]) -> None:
     if entry.dtype is None or entry.shape is None:
         raise FormatError("it lacks a dtype or a shape")
     check_shape(entry.dtype, entry.shape, entry.size)
-    if entry.dtype in DTYPES and entry.chunk % DTYPES[entry.dtype].block_bytes:
+    if entry.dtype in _WHOLE_IN_CHUNKS and entry.chunk % DTYPES[entry.dtype].block_bytes:
         raise FormatError(f"its chunks of {entry.chunk} bytes would split its {entry.dtype} values")

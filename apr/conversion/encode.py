@@ -31,4 +31,4 @@ def encode(source: Source, plan: Plan, importance: Mapping[str, bytes] | None) -
 
 
 def _takes_importance(dtype: str) -> bool:
-    return DTYPES[dtype].encodable and dtype != "Q8_0"
+    return DTYPES[dtype].weighted

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from apr.constants import GGUF_KEYS_FILE
+from apr.dtypes import GGML_TYPES
 from apr.planning.policy import Policy
 from apr.planning.recipes import RECIPES
 from apr.tensors.source import Source, Tensor
@@ -30,12 +31,11 @@ def label_types(encoded: Source, before: Source, policy: Policy, naming: Naming)
 
 def _relabelled(source: Source, policy: Policy) -> Source:
     from apr.formats.gguf.header import KeysFile, read_keys
-    from apr.formats.gguf.types import BY_NAME
     from apr.formats.gguf.values import Kind, typed
 
     old = read_keys(source.files[GGUF_KEYS_FILE])
     keys = {name: value for name, value in old.items() if not name.startswith("quantize.imatrix.")}
-    if "general.architecture" in keys or any(BY_NAME[t.dtype].quantized for t in source.tensors.values()):
+    if "general.architecture" in keys or any(GGML_TYPES[t.dtype].quantized for t in source.tensors.values()):
         keys["general.quantization_version"] = typed(Kind.U32, _QUANTIZATION_VERSION)
         file_types = _FLOAT_FILE_TYPES | {name: recipe.file_type for name, recipe in RECIPES.items()}
         label = policy.recipe.name if policy.recipe else _nearest_recipe(source.tensors)

@@ -5,8 +5,8 @@ from typing import Any
 
 from apr.architectures.rope import DIVISORS, export_rope
 from apr.architectures.rules import CONTEXT, HEAD, VOCABULARY
+from apr.dtypes import GGML_TYPES
 from apr.errors import UnsupportedError
-from apr.formats.gguf.types import BY_NAME
 from apr.formats.gguf.values import Keys, Kind, typed
 from apr.formats.huggingface.config import CONFIG, Files
 from apr.mapping import weights
@@ -23,7 +23,7 @@ def export_model(
     architecture, config = find_architecture(files.json(CONFIG, dict[str, Any]))
     named = weights.full_names(source, architecture, notes, tied=bool(config.get("tie_word_embeddings")))
     for name, tensor in named.items():
-        dtype = BY_NAME.get(tensor.dtype)
+        dtype = GGML_TYPES.get(tensor.dtype)
         if dtype is None or not (dtype.quantized or (dtype.floating and dtype.block_bytes > 1)):
             raise UnsupportedError(
                 f"tensor {name!r}: llama.cpp cannot run {tensor.dtype} weights; use the unquantized model"

@@ -32,8 +32,9 @@ def quantize(
     """Quantize a floating array, or requantize a QuantizedTensor, to a block type such as "q4_0" or "q4_k".
 
     Rows must hold whole blocks. `importance` gives each column a weight: the error is made smallest where
-    the weight is greatest (Q8_0 ignores it). `out` receives the blocks: a QuantizedTensor of this type
-    and shape, or an array like its `data`. NaN, infinity or a value too large is a QuantizationError.
+    the weight is greatest (types with no search ignore it). `out` receives the blocks: a QuantizedTensor of
+    this type and shape, or an array like its `data`. NaN, infinity or a value too large is a
+    QuantizationError.
     """
     target = block_type(dtype, encodable=True)
     threads = thread_count(threads)

@@ -1,14 +1,16 @@
-"""The one entry to the kernels that change a run of elements from one type to another. It needs no NumPy."""
+"""The entry to the kernels that convert or check a run of elements. It needs no NumPy."""
 
 import math
 from typing import TYPE_CHECKING
 
 from apr import _kernels
-from apr.dtypes import DType
+from apr.dtypes import DTYPES, DType
 from apr.errors import QuantizationError
 
 if TYPE_CHECKING:
     from apr._kernels import _Bytes
+
+_COMPLEX_PARTS = {"C64": "F32", "C128": "F64"}
 
 
 def recode(
@@ -41,6 +43,25 @@ def recode(
         )
 
 
+def check_values(data: "_Bytes", dtype: DType | str, *, first: int = 0) -> None:
+    """Raise QuantizationError if whole blocks hold NaN or infinity, as a value or as a scale.
+
+    `first` is the flat index in its tensor of the first element of `data`. Integers always pass, and so does
+    a type that cannot be decoded.
+    """
+    stored = DTYPES.get(dtype if isinstance(dtype, str) else dtype.name)
+    if stored is None or not (stored.floating or stored.quantized or stored.name in _COMPLEX_PARTS):
+        return
+    index = _kernels.find_invalid(data, _COMPLEX_PARTS.get(stored.name, stored.name))
+    if index is None:
+        return
+    if stored.quantized:
+        block = first // stored.block_length + index
+        raise QuantizationError(f"{stored.name} block {block} has a scale that is NaN or infinite")
+    element = first + (index if stored.floating else index // 2)
+    raise QuantizationError(f"{stored.name} element {element} is NaN or infinite")
+
+
 def _unravel(index: int, shape: tuple[int, ...]) -> list[int]:
     position = []
     for length in reversed(shape):
@@ -55,5 +76,6 @@ def _cause(value: float, target: DType) -> str:
             f"and {target.name} holds only finite values: mend the weights, or keep this tensor unquantized"
         )
     if target.quantized:
-        return f"too large for the float16 scales of {target.name}: keep this tensor unquantized"
+        scales = "8-bit" if target.name == "NVFP4" else "float16"
+        return f"too large for the {scales} scales of {target.name}: keep this tensor unquantized"
     return f"too large for {target.name}: choose a type with a wider range"

@@ -15,12 +15,14 @@ from apr.quant.threads import thread_count
 
 
 def block_type(name: str, *, encodable: bool = False) -> DType:
-    """The block type called `name`, in any letter case."""
+    """The block type called `name`, in any letter case. F8_E4M3 counts as one, with blocks of one element."""
     if not isinstance(name, str):
         raise TypeError(f"a block type is named by a string such as 'q4_0', not {name!r}")
     dtype = DTYPES.get(name.upper())
-    if dtype is None or not (dtype.encodable if encodable else dtype.quantized):
-        choices = [each.name for each in DTYPES.values() if (each.encodable if encodable else each.quantized)]
+    if dtype is None or not (dtype.encodable or (dtype.quantized and not encodable)):
+        choices = [
+            each.name for each in DTYPES.values() if each.encodable or (each.quantized and not encodable)
+        ]
         raise ValueError(f"the type must be one of {', '.join(choices)}, not {name!r}")
     return dtype
 

@@ -7,7 +7,7 @@
 /* Store the scale and minimum of group j. In a super-block they are the integers s and m, else float16 bits.
  */
 INLINE void pack_scales(apr_type type, packed_blocks *out, size_t j, vuint scale, vuint min);
-/* Store elements 4 * quad onwards of group j. Each byte of `codes` is a code less the lowest code. */
+/* Store elements 4 * quad onwards of group j. Each byte of `codes` is one code. */
 INLINE void pack_codes(apr_type type, packed_blocks *out, size_t j, size_t quad, vuint codes);
 
 INLINE group measure_group(apr_type type, const vfloat *x, const vfloat *importance) {
@@ -25,8 +25,8 @@ INLINE group measure_group(apr_type type, const vfloat *x, const vfloat *importa
 /* The least scale with which the codes span a group. */
 INLINE vfloat spanning_scale(apr_type type, const group *g) {
     const search_format format = format_of(type);
-    if (!format.has_min) return greater(g->high, -g->low) * (-1.0f / format.lowest_code);
-    return (g->high - g->low) * (1.0f / format.highest_code);
+    if (!format.has_min) return greater(g->high, -g->low) * (-1.0f / format.lowest_level);
+    return (g->high - g->low) * (1.0f / format.highest_level);
 }
 
 /* The best unrounded scale and minimum of the group whose error is likely to be greatest: the one with the
@@ -105,8 +105,7 @@ INLINE void pack_group(apr_type type, packed_blocks *out, size_t j, const vfloat
     UNROLL for (size_t quad = 0; quad < format.group_length / 4; quad++) {
         vuint codes = {0};
         UNROLL for (size_t i = 0; i < 4; i++)
-            codes |= byte_of(nearest_code(type, inverse, x[4 * quad + i]) - format.lowest_code)
-                     << (int)(8 * i);
+            codes |= byte_of(nearest_code(type, inverse, x[4 * quad + i])) << (int)(8 * i);
         pack_codes(type, out, j, quad, codes);
     }
 }

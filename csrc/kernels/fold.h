@@ -29,7 +29,8 @@ uint32_t KERNEL(uint32_t state, const uint8_t *data, size_t size) {
     for (data += STEP, size -= STEP; size >= STEP; data += STEP, size -= STEP) {
         UNROLL for (int i = 0; i < STREAMS; i++) {
             /* The CPU's own prefetching stops at each page. Reaching past the end is harmless. */
-            if (i * WIDTH % 64 == 0) __builtin_prefetch((const void *)((uintptr_t)data + AHEAD + i * WIDTH), 0, 2);
+            if (i * WIDTH % 64 == 0)
+                __builtin_prefetch((const void *)((uintptr_t)data + AHEAD + i * WIDTH), 0, 2);
             memcpy(&next, data + i * WIDTH, WIDTH);
             streams[i] = (vector)FOLD(streams[i], far) ^ next;
         }

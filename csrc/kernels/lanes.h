@@ -34,6 +34,20 @@ INLINE void prefetch_pass(uintptr_t ahead, size_t start, size_t count) {
         __builtin_prefetch((const void *)(ahead + start * sizeof(vfloat) + at), 0, 2);
 }
 
+/* The greatest magnitude among `count` elements, or infinity if one of them is NaN. */
+INLINE vfloat greatest_magnitude(const vfloat *x, size_t count) {
+    /* Maxima may drop a NaN, but a sum of products with zero keeps it. */
+    vfloat greatest[4] = {0}, zeros[4] = {0};
+    for (size_t i = 0; i < count; i += 4) UNROLL
+        for (size_t k = 0; k < 4; k++) {
+            greatest[k] = greater(greatest[k], magnitude(x[i + k]));
+            zeros[k] += x[i + k] * 0.0f;
+        }
+    const vmask finite = less((zeros[0] + zeros[1]) + (zeros[2] + zeros[3]), splat(1.0f));
+    return pick(finite, greater(greater(greatest[0], greatest[1]), greater(greatest[2], greatest[3])),
+                splat(INFINITY));
+}
+
 /* out[i] is element i of each lane's array. */
 INLINE void read_lanes(apr_type type, const uint8_t *const arrays[LANES], size_t count, vfloat *out) {
     for (size_t i = 0; i < count; i += LANES) {

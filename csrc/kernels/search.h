@@ -1,6 +1,6 @@
 /* The search for one group's scale and minimum, which minimise
  *
- *     sum of weight[i] * (code[i] * scale + min - x[i])^2
+ *     sum of weight[i] * (level[i] * scale + min - x[i])^2
  *
  * Each lane holds another group and sums in the same order, so every backend finds the same answer.
  * docs/kernels.md describes the method. */
@@ -14,7 +14,7 @@ enum {
 /* What the search needs to know of a type. */
 typedef struct {
     size_t group_length; /* elements that share a scale */
-    float lowest_code, highest_code;
+    float lowest_level, highest_level;
     bool has_min;
     /* In a super-block, scale = d * s and min = -dmin * m, for integers s in this range and m from 0 to
      * highest_multiple. In a block of one group, both are float16 and these are zero. */
@@ -34,7 +34,7 @@ typedef struct {
     vfloat scale, min;
 } scale_and_min;
 
-/* The type's file defines these three. */
+/* The type's file defines these, the last two usually by including even_levels.h. */
 INLINE search_format format_of(apr_type type);
 /* The scale and minimum with which trial number `trial` rounds the group. */
 INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial);
@@ -42,6 +42,11 @@ INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial);
  * matter more to a model than their share of the plain error, so the weight lies between plain error and the
  * measure that llama.cpp minimises: both then come out lower than llama.cpp's. */
 INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance);
+/* The level that a trial gives an element, such that x is about level * scale + min. See inverse_of. */
+INLINE vfloat trial_level(apr_type type, scale_and_min inverse, vfloat x);
+/* The last step of encoding: given the inverse of the stored scale and minimum, an element's code, from 0 up.
+ */
+INLINE vfloat nearest_code(apr_type type, scale_and_min inverse, vfloat x);
 
 typedef struct {
     vfloat each[MAX_GROUP], sum, inverse_sum, sum_wx;
@@ -52,8 +57,8 @@ typedef struct {
     vfloat d, dmin, inverse_d, inverse_dmin;
 } super_scales;
 
-/* Weighted sums over a trial's codes q and residuals r = x - (q * reference.scale + reference.min). They give
- * the error of those codes under any other scale and minimum, without a further pass. */
+/* Weighted sums over a trial's levels q and residuals r = x - (q * reference.scale + reference.min). They
+ * give the error of those levels under any other scale and minimum, without a further pass. */
 typedef struct {
     scale_and_min reference;
     vfloat q, qq, r, rq, rr;
@@ -61,17 +66,17 @@ typedef struct {
 
 INLINE bool is_super_block(apr_type type) { return format_of(type).highest_multiple > 0; }
 
-/* A trial that puts the element of the greatest magnitude `inset` steps inside the lowest code. */
+/* A trial that puts the element of the greatest magnitude `inset` steps inside the lowest level. */
 INLINE scale_and_min trial_from_peak(apr_type type, const group *g, float inset) {
     const vfloat peak = pick(less(-g->low, g->high), g->high, g->low);
-    return (scale_and_min){peak * (1.0f / (format_of(type).lowest_code + inset)), splat(0.0f)};
+    return (scale_and_min){peak * (1.0f / (format_of(type).lowest_level + inset)), splat(0.0f)};
 }
 
-/* A trial that puts the first and the last code `inset` steps inside the lowest and the highest element. */
+/* A trial that puts the first and the last level `inset` steps inside the lowest and the highest element. */
 INLINE scale_and_min trial_from_range(apr_type type, const group *g, const float inset[2]) {
-    const float per_code = 1.0f / format_of(type).highest_code;
-    const vfloat step = (g->high - g->low) * per_code;
-    return (scale_and_min){step * (1.0f - (inset[0] + inset[1]) * per_code), g->low + step * inset[0]};
+    const float per_level = 1.0f / format_of(type).highest_level;
+    const vfloat step = (g->high - g->low) * per_level;
+    return (scale_and_min){step * (1.0f - (inset[0] + inset[1]) * per_level), g->low + step * inset[0]};
 }
 
 INLINE void weigh(apr_type type, bool weighted, const group *g, weights *w) {
@@ -110,17 +115,10 @@ INLINE vfloat storable_min(apr_type type, const super_scales *super, vfloat min)
     return super->dmin * nearest(clamp(min * super->inverse_dmin, -format_of(type).highest_multiple, 0));
 }
 
-/* The map from an element back to its code: code = x * inverse.scale + inverse.min. */
+/* The map from an element back to its level: level = x * inverse.scale + inverse.min. */
 INLINE scale_and_min inverse_of(scale_and_min forward) {
     const vfloat inverse = reciprocal(forward.scale);
     return (scale_and_min){inverse, -forward.min * inverse};
-}
-
-/* The last step of encoding: given the inverse of the stored scale and minimum, an element's nearest code. */
-INLINE vfloat nearest_code(apr_type type, scale_and_min inverse, vfloat x) {
-    const search_format format = format_of(type);
-    const vfloat exact = format.has_min ? fused(x, inverse.scale, inverse.min) : x * inverse.scale;
-    return nearest(clamp(exact, format.lowest_code, format.highest_code));
 }
 
 /* Round the group for each of `count` trials. Without importance the reference is zero, which saves a third
@@ -145,7 +143,7 @@ INLINE void sum_trials(apr_type type, bool weighted, const group *g, const weigh
         const vfloat x = g->x[i], weight = w->each[i];
         UNROLL for (int t = 0; t < count; t++) {
             sums *s = &out[t];
-            vfloat q = nearest_code(type, inverses[t], x), wq = weight * q, r = x;
+            vfloat q = trial_level(type, inverses[t], x), wq = weight * q, r = x;
             if (weighted) {
                 r = fused(-s->reference.scale, q, format_of(type).has_min ? x - s->reference.min : x);
                 s->r += weight * r;

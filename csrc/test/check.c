@@ -1,13 +1,14 @@
 /* Checks every backend that this CPU has against the scalar one. It prints their names, and then a checksum
- * of quantized bytes, which must be the same from every compiler and on every architecture. */
+ * of each type's quantized bytes, which must be the same from every compiler and on every architecture. */
 #include "../backend.h"
 #include "compare.h"
 #include "product.h"
 
 enum { MOST = 35 * SUPER_BLOCK, COLUMNS = 3 * SUPER_BLOCK };
 
+static uint64_t state = 1;
+
 static uint32_t next_random(void) {
-    static uint64_t state = 1;
     state = state * 6364136223846793005u + 1442695040888963407u;
     return (uint32_t)(state >> 32);
 }
@@ -24,7 +25,7 @@ static void fill_bytes(uint8_t *bytes, size_t size) {
     for (size_t i = 0; i < size; i++) bytes[i] = (uint8_t)next_random();
 }
 
-static float awkward_value(size_t kind, size_t i) {
+static float awkward_value(apr_type to, size_t kind, size_t i) {
     switch (kind % 12) {
     case 0: return (float)(int)(next_random() % 33) / 2 - 8; /* ties in rounding, and between signs */
     case 1: return next_random() % 2 ? 0.0f : -0.0f;
@@ -32,10 +33,10 @@ static float awkward_value(size_t kind, size_t i) {
     case 3: return bell() * 1e-30f;
     case 4: return bell() * 1e-39f; /* no finite reciprocal */
     case 5: return bell() * 1e-5f;  /* subnormal scales */
-    case 6: return i % 97 ? bell() * 0.01f : 900.0f;
+    case 6: return i % 97 ? bell() * 0.01f : to == APR_F8_E4M3 ? 448.0f : 900.0f;
     case 7: return kind % 5 ? -3.0f : 0.7f;
     case 8: return bell() * 0.001f - 1.0f;
-    case 9: return bell() * 8000.0f;
+    case 9: return bell() * (has_narrow_range(to) ? 100.0f : 8000.0f);
     default: return bell();
     }
 }
@@ -46,35 +47,38 @@ static void write_value(apr_type type, uint8_t *array, size_t i, float value) {
     else write_u16(array + 2 * i, type == APR_F16 ? narrow_f16(value) : narrow_bf16(value));
 }
 
-static uint8_t input[8 * MOST], output[4 * MOST];
+static uint8_t input[8 * 67 * COLUMNS], output[4 * MOST];
 
 static uint32_t check_encoder(apr_type from, apr_type to, const float *importance, uint32_t checksum) {
-    const size_t count = 35 * length_of(to); /* two passes of the widest backend, and a tail */
+    const size_t block = length_of(to) > 1 ? length_of(to) : BLOCK;
+    const size_t count = 35 * block; /* two passes of the widest backend, and a tail */
     apr_run run = {from, to, input, output, count, .importance = {importance, COLUMNS, SUPER_BLOCK}};
-    for (size_t i = 0; i < count; i++) write_value(from, input, i, awkward_value(i / length_of(to), i));
+    for (size_t i = 0; i < count; i++) write_value(from, input, i, awkward_value(to, i / block, i));
     REQUIRE(compare_recode(run, next_random() % 64, 1), "finite values were refused");
     apr_fault fault;
     apr_recode(&run, 1, &fault);
     checksum = apr_crc32(checksum, output, bytes_of(to, count));
 
-    const float faults[] = {NAN, INFINITY, -INFINITY, 1e9f, -3e38f};
+    const float faults[] = {NAN, INFINITY, -INFINITY, 1e9f, -3e38f}; /* MXFP4 holds any finite value */
     const size_t at = next_random() % count;
-    write_value(from, input, at, faults[next_random() % 5]);
+    write_value(from, input, at, faults[next_random() % (to == APR_MXFP4 ? 3 : 5)]);
     REQUIRE(!compare_recode(run, 1, 1), "a fault went unseen in %s", LAYOUTS[to].name);
     REQUIRE(!apr_recode(&run, 1, &fault) && fault.index == at, "%zu is not %zu", fault.index, at);
     return checksum;
 }
 
-static uint32_t check_encoders(void) {
+static void check_encoders(void) {
     float importance[COLUMNS];
     for (size_t i = 0; i < COLUMNS; i++)
         importance[i] = i < 40 || i % 7 == 0 ? 0.0f : i % 101 ? fabsf(bell()) : 1e6f;
-    uint32_t checksum = 0;
-    for (apr_type from = APR_F32; from <= APR_F64; from++)
-        for (apr_type to = 0; to < APR_TYPE_COUNT; to++)
-            if (apr_is_writable(to) && !is_kernel_float(to))
-                checksum = check_encoder(from, to, importance, check_encoder(from, to, NULL, checksum));
-    return checksum;
+    for (apr_type to = 0; to < APR_TYPE_COUNT; to++) {
+        if (!apr_is_writable(to) || is_kernel_float(to)) continue;
+        state = 1; /* so that a new type changes no other's checksum */
+        uint32_t checksum = 0;
+        for (apr_type from = APR_F32; from <= APR_F64; from++)
+            checksum = check_encoder(from, to, importance, check_encoder(from, to, NULL, checksum));
+        printf("%s=%08x ", LAYOUTS[to].name, (unsigned)checksum);
+    }
 }
 
 static void check_decoders(void) {
@@ -87,6 +91,8 @@ static void check_decoders(void) {
             compare_recode(run, next_random() % 64, 1);
             /* Clearing the top bit of every exponent leaves nothing that overflows. */
             for (size_t i = 1; i < size; i += 2) input[i] &= 0x8F;
+            if (from == APR_MXFP4)
+                for (size_t i = 0; i < size; i += MXFP4_BYTES) input[i] &= 0x7F;
             REQUIRE(compare_recode(run, next_random() % 64, 1), "%s overflowed", LAYOUTS[from].name);
         }
     }
@@ -131,6 +137,23 @@ static void check_streaming_q8_0(void) {
     }
 }
 
+/* In every type, a value or a scale whose bits are all ones is NaN. */
+static void check_validation(void) {
+    enum { BLOCKS = 1100 };
+    for (apr_type type = 0; type < APR_TYPE_COUNT; type++) {
+        const size_t size = LAYOUTS[type].block_bytes, at = next_random() % BLOCKS;
+        buffer blocks = allocate(BLOCKS * size, next_random() % 64, NULL);
+        for (size_t backend = 0; apr_backend_at(backend); backend++) {
+            apr_use_backend(backend);
+            memset(blocks.data, 0x11, BLOCKS * size);
+            REQUIRE(apr_find_invalid(type, blocks.data, BLOCKS) == BLOCKS, "%s", LAYOUTS[type].name);
+            memset(blocks.data + at * size, 0xFF, size);
+            REQUIRE(apr_find_invalid(type, blocks.data, BLOCKS) == at, "%s", LAYOUTS[type].name);
+        }
+        free(blocks.allocation);
+    }
+}
+
 static void check_threads(void) {
     enum { COUNT = 3 * 65536 + 96 };
     buffer values = allocate(4 * COUNT, 0, NULL);
@@ -149,10 +172,11 @@ static void check_products(void) {
     fill_bytes(input, sizeof input);
     for (size_t i = 1; i < sizeof input; i += 2) input[i] &= 0xBF; /* every scale is finite */
     for (apr_type type = 0; type < APR_TYPE_COUNT; type++) {
-        if (length_of(type) == 1) continue;
+
         for (size_t inputs = 0; inputs <= 7; inputs++)
             for (size_t outputs = 1; outputs <= 7; outputs++) {
-                const size_t columns = (1 + outputs % 3) * length_of(type), skew = next_random() % 64;
+                const size_t columns = (1 + outputs % 3) * (length_of(type) > 1 ? length_of(type) : 13),
+                             skew = next_random() % 64;
                 compare_product((apr_product){type, x, input, NULL, inputs, outputs, columns, 0}, skew, 1);
             }
         compare_product((apr_product){type, x, input, NULL, 6, 67, COLUMNS, 0}, 4, 3);
@@ -181,13 +205,13 @@ int main(void) {
     apr_init();
     for (size_t i = 0; apr_backend_at(i); i++) printf("%s ", apr_backend_at(i));
     REQUIRE(apr_crc32(0, "123456789", 9) == 0xCBF43926, "the standard check value");
-    const uint32_t checksum = check_encoders();
+    check_encoders();
     check_decoders();
+    check_validation();
     check_streaming();
     check_streaming_q8_0();
     check_threads();
     check_products();
     check_bytes();
-    printf("\n%08x\n", (unsigned)checksum);
     return 0;
 }

@@ -47,6 +47,8 @@ static void require_finite(const apr_run *run, const uint8_t *blocks) {
     free(values.allocation);
 }
 
+static bool has_narrow_range(apr_type type) { return type == APR_F8_E4M3 || type == APR_NVFP4; }
+
 /* `run.dst` is ignored. Returns whether the run could be converted. */
 static bool compare_recode(apr_run run, size_t skew, size_t threads) {
     const size_t size = bytes_of(run.to, run.count);
@@ -61,7 +63,8 @@ static bool compare_recode(apr_run run, size_t skew, size_t threads) {
     apr_use_backend(0);
     const bool fits = apr_recode(&run, 1, &expected_fault);
     if (fits && !is_kernel_float(run.to) && run.from != run.to) require_finite(&run, expected.data);
-    REQUIRE(fits || (expected_fault.index < run.count && !(fabs(expected_fault.value) < 32768)),
+    REQUIRE(fits || (expected_fault.index < run.count &&
+                     !(fabs(expected_fault.value) < (has_narrow_range(run.to) ? 448 : 32768))),
             "%s to %s blames %g at %zu", from, to, expected_fault.value, expected_fault.index);
     for (size_t backend = 1; apr_backend_at(backend); backend++) {
         buffer found = allocate(size, skew, NULL);

@@ -1,6 +1,8 @@
 /* The types whose blocks hold one floating-point number. */
 #include "../kernels/decode.h"
 
+enum { FLOATS_AT_ONCE = 1024 };
+
 /* False if a finite value became infinite. */
 static bool write_element(apr_type type, uint8_t *at, float value) {
     if (type == APR_F32) {
@@ -62,10 +64,9 @@ static bool narrow_f64(const apr_run *run, float *values) {
 }
 
 static bool decode_f64(const apr_run *run) {
-    enum { STAGE = 1024 };
-    for (size_t start = 0; start < run->count; start += STAGE) {
-        float values[STAGE];
-        apr_run part = part_of(run, start, min_size(STAGE, run->count - start));
+    for (size_t start = 0; start < run->count; start += FLOATS_AT_ONCE) {
+        float values[FLOATS_AT_ONCE];
+        apr_run part = part_of(run, start, min_size(FLOATS_AT_ONCE, run->count - start));
         const bool fits = narrow_f64(&part, values);
         part.from = APR_F32;
         part.src = values;
@@ -74,11 +75,48 @@ static bool decode_f64(const apr_run *run) {
     return true;
 }
 
-/* Placed in a float16, whose exponent has one more bit, an E4M3 is 256 times too small. */
+/* E4M3 is the same in safetensors and in GGUF: a sign, four bits of exponent biased by 7, three of mantissa,
+ * and no infinity. Its conversions select by masks, so that the compiler vectorises the loops around them. */
+INLINE uint32_t select_bits(bool condition, uint32_t if_true, uint32_t otherwise) {
+    return (if_true & -(uint32_t)condition) | (otherwise & ((uint32_t)condition - 1));
+}
+
 INLINE void widen_e4m3(apr_type type, const void *element, float *y) {
-    const uint8_t byte = *(const uint8_t *)element;
-    *y =
-        (byte & 0x7F) == 0x7F ? NAN : widen_f16((uint16_t)((byte & 0x80) << 8 | (byte & 0x7F) << 7)) * 256.0f;
+    const int32_t byte = *(const uint8_t *)element, size = byte & 0x7F;
+    const uint32_t bits =
+        select_bits(size < 8, bits_of((float)size * 0x1p-9f), (uint32_t)(size + (120 << 3)) << 20);
+    *y = float_of(select_bits(size == 0x7F, bits_of(NAN), bits | (uint32_t)(byte & 0x80) << 24));
+}
+
+/* To nearest, ties to even. Floats just above 2^14 are as far apart as the subnormals, so a sum rounds those.
+ */
+INLINE uint8_t narrow_e4m3(float value) {
+    const uint32_t size = bits_of(value) & 0x7FFFFFFF;
+    const uint32_t subnormal = bits_of(float_of(size) + 0x1p14f) - bits_of(0x1p14f);
+    const uint32_t normal = (size - (120u << 23) + 0x7FFFF + (size >> 20 & 1)) >> 20;
+    return (uint8_t)(select_bits((int32_t)size < (int32_t)bits_of(0x1p-6f), subnormal, normal) |
+                     (bits_of(value) >> 24 & 0x80));
+}
+
+/* Where ggml would clip a value to 448, this fails, unless the value rounds to that anyway. */
+static bool encode_e4m3(const apr_run *run) {
+    for (size_t start = 0; start < run->count; start += FLOATS_AT_ONCE) {
+        float values[FLOATS_AT_ONCE];
+        apr_run part = part_of(run, start, min_size(FLOATS_AT_ONCE, run->count - start));
+        uint8_t *out = part.dst;
+        const size_t count = part.count;
+        part.to = APR_F32;
+        part.dst = values;
+        cast(&part);
+        int32_t greatest = 0; /* as bits, which order NaN above every number */
+        for (size_t i = 0; i < count; i++) {
+            const int32_t size = (int32_t)(bits_of(values[i]) & 0x7FFFFFFF);
+            greatest = size > greatest ? size : greatest;
+            out[i] = narrow_e4m3(values[i]);
+        }
+        if (greatest > (int32_t)bits_of(464.0f)) return false;
+    }
+    return true;
 }
 
 /* An E5M2 is the upper half of a float16. */
@@ -120,5 +158,6 @@ const apr_kernels KERNELS(F32) = {.decode = cast, .find_invalid = invalid_f32, .
 const apr_kernels KERNELS(F16) = {.decode = cast, .find_invalid = invalid_f16, .encode = cast};
 const apr_kernels KERNELS(BF16) = {.decode = cast, .find_invalid = invalid_bf16, .encode = cast};
 const apr_kernels KERNELS(F64) = {.decode = decode_f64, .find_invalid = invalid_f64};
-const apr_kernels KERNELS(F8_E4M3) = {.decode = decode_e4m3, .find_invalid = invalid_e4m3};
+const apr_kernels KERNELS(F8_E4M3) = {
+    .decode = decode_e4m3, .find_invalid = invalid_e4m3, .encode = encode_e4m3};
 const apr_kernels KERNELS(F8_E5M2) = {.decode = decode_e5m2, .find_invalid = invalid_e5m2};

@@ -3,6 +3,8 @@
  *     value = d * s * code - dmin * m
  */
 #include "../kernels/unpack.h"
+#include "../kernels/encode.h"
+#include "../kernels/even_levels.h"
 
 typedef struct {
     uint8_t scales[16], qs[64], d[2], dmin[2];
@@ -41,7 +43,39 @@ INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, 
 INLINE tiling tiling_of(apr_type type, int inputs) { return (tiling){.outputs = 1}; }
 #endif
 
+/* Encoding */
+
+INLINE search_format format_of(apr_type type) {
+    return (search_format){.group_length = 16,
+                           .highest_level = 3,
+                           .has_min = true,
+                           .lowest_multiple = 1,
+                           .highest_multiple = 15,
+                           .headroom = 1.0f,
+                           .d_offset = offsetof(block_q2_k, d),
+                           .trials = 16,
+                           .weighted_trials = 16};
+}
+
+INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial) {
+    const float inset[2] = {0.25f * (float)(trial / 4) - 0.25f, 0.25f * (float)(trial % 4) - 0.25f};
+    return trial_from_range(type, g, inset);
+}
+
+INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance) {
+    return weighted ? importance * (size + 1.25f) : size + 1.0f;
+}
+
+INLINE void pack_scales(apr_type type, packed_blocks *out, size_t j, vuint scale, vuint min) {
+    pack_bytes(out, offsetof(block_q2_k, scales) + j, scale | min << 4);
+}
+
+INLINE void pack_codes(apr_type type, packed_blocks *out, size_t j, size_t quad, vuint codes) {
+    pack_two_bit_fields(out, offsetof(block_q2_k, qs), j, quad, codes);
+}
+
+SEARCH_ENCODER(Q2_K)
 UNPACKING_KERNELS(Q2_K, decode_block)
 
 const apr_kernels KERNELS(Q2_K) = {
-    .decode = decode_Q2_K, .find_invalid = find_invalid, .multiply = multiply_Q2_K};
+    .decode = decode_Q2_K, .find_invalid = find_invalid, .encode = encode_Q2_K, .multiply = multiply_Q2_K};

@@ -4,6 +4,8 @@
  *
  * qs holds the low two bits of each code. Bit j of hmask[i] is the high bit of element 32 * j + i. */
 #include "../kernels/unpack.h"
+#include "../kernels/encode.h"
+#include "../kernels/even_levels.h"
 
 typedef struct {
     uint8_t hmask[32], qs[64], scales[12], d[2];
@@ -44,7 +46,45 @@ INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, 
 INLINE tiling tiling_of(apr_type type, int inputs) { return (tiling){.outputs = 1}; }
 #endif
 
+/* Encoding */
+
+INLINE search_format format_of(apr_type type) {
+    return (search_format){.group_length = 16,
+                           .lowest_level = -4,
+                           .highest_level = 3,
+                           .lowest_multiple = -32,
+                           .highest_multiple = 31,
+                           .headroom = 1.0f,
+                           .d_offset = offsetof(block_q3_k, d),
+                           .trials = 16,
+                           .weighted_trials = 16};
+}
+
+INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial) {
+    return trial_from_peak(type, g,
+                           trial < 11 ? 0.2f * (float)(trial - 5) : 6.4f + 0.3f * (float)(trial - 11));
+}
+
+INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance) {
+    return weighted ? importance * (size + 2.0f) : size * size + 1.0f;
+}
+
+INLINE void pack_scales(apr_type type, packed_blocks *out, size_t j, vuint scale, vuint min) {
+    const vuint stored = (scale + 32) & 63;
+    pack_bytes(out, offsetof(block_q3_k, scales) + j % 8, (stored & 15) << (int)(j / 8 * 4));
+    pack_bytes(out, offsetof(block_q3_k, scales) + 8 + j % 4, stored >> 4 << (int)(j / 4 * 2));
+}
+
+INLINE void pack_codes(apr_type type, packed_blocks *out, size_t j, size_t quad, vuint codes) {
+    pack_two_bit_fields(out, offsetof(block_q3_k, qs), j, quad, codes);
+    pack_bytes(out, offsetof(block_q3_k, hmask) + j % 2 * 16 + 4 * quad,
+               (codes >> 2 & 0x01010101) << (int)(j / 2));
+}
+
+SEARCH_ENCODER(Q3_K)
 UNPACKING_KERNELS(Q3_K, decode_block)
 
-const apr_kernels KERNELS(Q3_K) = {
-    .decode = decode_Q3_K, .find_invalid = find_invalid_trailing_scale, .multiply = multiply_Q3_K};
+const apr_kernels KERNELS(Q3_K) = {.decode = decode_Q3_K,
+                                   .find_invalid = find_invalid_trailing_scale,
+                                   .encode = encode_Q3_K,
+                                   .multiply = multiply_Q3_K};

@@ -6,6 +6,7 @@
  * of group j. */
 #include "../kernels/unpack.h"
 #include "../kernels/encode.h"
+#include "../kernels/even_levels.h"
 #include "insets.h"
 
 typedef struct {
@@ -102,7 +103,7 @@ INLINE tiling tiling_of(apr_type type, int inputs) {
 
 INLINE search_format format_of(apr_type type) {
     return (search_format){.group_length = 32,
-                           .highest_code = type == APR_Q5_K ? 31 : 15,
+                           .highest_level = type == APR_Q5_K ? 31 : 15,
                            .has_min = true,
                            .lowest_multiple = 1,
                            .highest_multiple = 63,

@@ -5,6 +5,7 @@
  * A byte of ql holds the low four bits of two elements 64 apart, and qh holds the two high bits. */
 #include "../kernels/unpack.h"
 #include "../kernels/encode.h"
+#include "../kernels/even_levels.h"
 
 typedef struct {
     uint8_t ql[128], qh[64];
@@ -45,8 +46,8 @@ INLINE tiling tiling_of(apr_type type, int inputs) { return (tiling){.outputs = 
 
 INLINE search_format format_of(apr_type type) {
     return (search_format){.group_length = 16,
-                           .lowest_code = -32,
-                           .highest_code = 31,
+                           .lowest_level = -32,
+                           .highest_level = 31,
                            .lowest_multiple = -128,
                            .highest_multiple = 127,
                            .headroom = 1.03f,

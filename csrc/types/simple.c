@@ -9,6 +9,7 @@
  * qs[i] holds the low four bits of elements i and i + 16, and bit i of qh the fifth bit of element i. */
 #include "../kernels/unpack.h"
 #include "../kernels/encode.h"
+#include "../kernels/even_levels.h"
 #include "insets.h"
 
 INLINE bool has_minimum(apr_type type) { return type == APR_Q4_1 || type == APR_Q5_1; }
@@ -69,8 +70,8 @@ INLINE tiling tiling_of(apr_type type, int inputs) {
 
 INLINE search_format format_of(apr_type type) {
     return (search_format){.group_length = BLOCK,
-                           .lowest_code = (float)-code_of_zero(type),
-                           .highest_code = (float)(top_code(type) - code_of_zero(type)),
+                           .lowest_level = (float)-code_of_zero(type),
+                           .highest_level = (float)(top_code(type) - code_of_zero(type)),
                            .has_min = has_minimum(type),
                            .weighted_trials = has_minimum(type) ? 28 : 16};
 }

@@ -61,6 +61,12 @@ INLINE vint widen(vbytes v, int part) {
     return (vint)_mm256_cvtepi8_epi32(part ? _mm_unpackhi_epi64((__m128i)v, (__m128i)v) : (__m128i)v);
 }
 
+/* The index goes to each lane's top byte, where the looked-up level has its sign in place. */
+INLINE vfloat look_up_level(const int8_t table[16], vuint index) {
+    const __m256i both_halves = _mm256_broadcastsi128_si256((__m128i)read_bytes(table));
+    return to_float((vint)_mm256_shuffle_epi8(both_halves, (__m256i)(index << 24)) >> 24);
+}
+
 INLINE vfloat scale_nibbles(const uint8_t *bytes, bool high, int part, int zero, float scale, float offset) {
     const vint pairs = (vint)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)read_u64(bytes + 8 * part)));
     const vfloat lowest = zero ? fused(splat((float)-zero), splat(scale), splat(offset)) : splat(offset);

@@ -61,6 +61,10 @@ INLINE void exchange(vfloat *a, vfloat *b, int span) {
 
 INLINE vint widen(vbytes v, int part) { return (void)part, (vint)_mm512_cvtepi8_epi32((__m128i)v); }
 
+INLINE vfloat look_up_level(const int8_t table[16], vuint index) {
+    return _mm512_permutexvar_ps((__m512i)index, to_float(widen(read_bytes(table), 0)));
+}
+
 /* Sixteen lanes hold every value that a nibble can stand for, and the permutation ignores higher bits. */
 INLINE vfloat scale_nibbles(const uint8_t *bytes, bool high, int part, int zero, float scale, float offset) {
     const vfloat levels = (vfloat){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} - (float)zero;

@@ -48,6 +48,10 @@ INLINE vint widen(vbytes v, int part) {
     return part % 2 ? vmovl_high_s16(half) : vmovl_s16(vget_low_s16(half));
 }
 
+INLINE vfloat look_up_level(const int8_t table[16], vuint index) {
+    return to_float((vint)vqtbl1q_u8(read_bytes(table), (vbytes)(index << 24)) >> 24);
+}
+
 /* Vector number `part` of (nibble - zero) * scale + offset, for the low or high nibbles of 16 bytes. */
 INLINE vfloat scale_nibbles(const uint8_t *bytes, bool high, int part, int zero, float scale, float offset) {
     const vbytes codes = (high ? read_bytes(bytes) >> 4 : read_bytes(bytes) & 15) - (uint8_t)zero;

@@ -35,7 +35,12 @@ INLINE vfloat nearest(vfloat v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
 INLINE vfloat nearest_f16(vfloat v) { return widen_f16(narrow_f16(v)); }
 INLINE vuint f16_bits(vfloat v) { return narrow_f16(v); }
 INLINE vfloat to_float(vint v) { return (float)v; }
+INLINE vint truncated(vfloat v) { return (vint)v; }
+INLINE vfloat from_bits(vuint v) { return float_of(v); }
 INLINE vuint float_bits(vfloat v) { return bits_of(v); }
+
+/* The table's entry for the low byte of `index`, which is below 16. */
+INLINE vfloat look_up_level(const int8_t table[16], vuint index) { return table[index & 15]; }
 
 INLINE vmask less(vfloat a, vfloat b) { return a < b; }
 INLINE vfloat pick(vmask mask, vfloat if_set, vfloat otherwise) { return mask ? if_set : otherwise; }

@@ -20,4 +20,5 @@ UNALIGNED_ACCESS(bytes, vbytes)
 
 INLINE vfloat magnitude(vfloat v) { return (vfloat)((vuint)v & 0x7FFFFFFF); }
 INLINE vfloat to_float(vint v) { return __builtin_convertvector(v, vfloat); }
+INLINE vfloat from_bits(vuint v) { return (vfloat)v; }
 INLINE vuint float_bits(vfloat v) { return (vuint)v; }

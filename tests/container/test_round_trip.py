@@ -1,5 +1,6 @@
 import itertools
 import zlib
+from unittest import mock
 
 import blake3
 import ml_dtypes
@@ -76,6 +77,21 @@ def test_every_dtype_keeps_every_bit(compression):
             else data.view(numpy_dtype(dtype)).reshape(shape)
         )
     assert_same(apr.load_from_bytes(apr.save_to_bytes(model, compression=compression)), model)
+
+
+@pytest.mark.parametrize("compression", COMPRESSIONS)
+@pytest.mark.parametrize("dtype", ["IQ4_XS", "MXFP4"])
+def test_blocks_split_between_chunks_decode_as_the_first_release_copied_them(tmp_path, dtype, compression):
+    q = apr.quantize(np.random.default_rng(0).standard_normal((40, 512), np.float32), dtype)
+    with mock.patch.dict(DTYPES), mock.patch("apr.container.writing.CHUNK_TARGET", 1024):
+        del DTYPES[dtype]
+        apr.save({"w": q}, tmp_path / "old.apr", compression=compression)
+    for name in COMPRESSIONS:
+        apr.convert(tmp_path / "old.apr", tmp_path / f"{name}.apr", compression=name)
+    for name in ("old", *COMPRESSIONS):
+        with apr.open(tmp_path / f"{name}.apr") as reader:
+            assert reader["w"].data.tobytes() == q.data.tobytes()
+            np.testing.assert_array_equal(reader.read_tensor("w", dtype="float32"), apr.dequantize(q))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+from pathlib import Path
 
 import pytest
 
@@ -13,8 +14,8 @@ pytestmark = pytest.mark.native
 HOST = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 SANITIZERS = ["-O1", "-gline-tables-only", "-fno-sanitize-recover=all", "-fsanitize=address,undefined"]
 
-# Of the bytes that the encoders give for check.c's inputs. It changes only with the search itself.
-CHECKSUM = "d496bc1e"
+# Of the bytes that each encoder gives for check.c's inputs, as TYPE=CRC32. One changes only with its encoder.
+CHECKSUMS = Path(__file__).with_name("checksums.txt").read_text().split()
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +38,12 @@ def emulate(build, compiler, architecture, cpu):
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_backends_agree_on_this_cpu(build, compiler):
-    assert run(build(compiler, "-O3")).stdout.split() == [*apr.backends(), CHECKSUM]
+    assert run(build(compiler, "-O3")).stdout.split() == [*apr.backends(), *CHECKSUMS]
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_neon_agrees(build, compiler):
-    assert emulate(build, compiler, "aarch64", "cortex-a72") == ["scalar", "neon", CHECKSUM]
+    assert emulate(build, compiler, "aarch64", "cortex-a72") == ["scalar", "neon", *CHECKSUMS]
 
 
 @pytest.mark.parametrize(
@@ -57,11 +58,11 @@ def test_neon_agrees(build, compiler):
     ],
 )
 def test_dispatch_uses_only_what_an_x86_cpu_has(build, cpu, backends):
-    assert emulate(build, "gcc", "x86_64", cpu) == [*backends, CHECKSUM]
+    assert emulate(build, "gcc", "x86_64", cpu) == [*backends, *CHECKSUMS]
 
 
 def test_sanitizers_find_nothing(build):
-    assert run(build("clang", *SANITIZERS)).stdout.split() == [*apr.backends(), CHECKSUM]
+    assert run(build("clang", *SANITIZERS)).stdout.split() == [*apr.backends(), *CHECKSUMS]
 
 
 def test_a_short_fuzzing_run_finds_nothing(build, tmp_path):

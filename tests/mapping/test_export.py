@@ -201,11 +201,11 @@ class TestTypes:
 
     def test_a_type_that_cannot_be_decoded_is_copied_while_the_rest_is_quantized(self, tmp_path):
         tensors = {
-            "opaque": (np.ones((2, 136), np.uint8), Type.IQ4_XS),
+            "opaque": (np.ones((2, 292), np.uint8), Type.Q8_K),
             "w.weight": np.ones((2, 32), np.float32),
         }
         apr.convert(write_gguf(tmp_path / "m.gguf", tensors), tmp_path / "q.gguf", quantize="q8_0")
-        assert Gguf(tmp_path / "q.gguf").types == {"opaque": "IQ4_XS", "w.weight": "Q8_0"}
+        assert Gguf(tmp_path / "q.gguf").types == {"opaque": "Q8_K", "w.weight": "Q8_0"}
 
 
 class TestOutputLayer:

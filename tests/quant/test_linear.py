@@ -2,7 +2,6 @@ import multiprocessing
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,8 +9,9 @@ import pytest
 import apr
 from apr import _kernels
 from apr.dtypes import DTYPES
+from tests.quant.samples import BLOCK_TYPES, bounded_blocks, gguf_dequantize
 
-BLOCK_TYPES = [name for name, dtype in DTYPES.items() if dtype.quantized]
+TYPES = (*BLOCK_TYPES, "F8_E4M3")
 
 
 def normal(*shape):
@@ -20,9 +20,8 @@ def normal(*shape):
 
 def random_blocks(name, outputs, columns):
     """Any codes and any finite scales, with their values as gguf-py decodes them."""
-    data = np.random.default_rng(1).integers(0, 256, (outputs, DTYPES[name].nbytes([columns])), np.uint8)
-    data[:, 1::2] &= 0xBF
-    values = gguf.dequantize(data, gguf.GGMLQuantizationType[name])
+    data = bounded_blocks(name, outputs, columns, 1e9)
+    values = gguf_dequantize(data, name)
     return apr.QuantizedTensor(data, name, (outputs, columns)), values.astype(np.float64)
 
 
@@ -33,9 +32,9 @@ def assert_product(y, x, values):
 
 
 @pytest.mark.usefixtures("backend")
-@pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.parametrize("name", TYPES)
 def test_every_shape_of_tile(name):
-    for outputs, blocks in ((1, 1), (2, 2), (7, 3), (37, 9)):
+    for outputs, blocks in ((1, 1), (2, 2), (7, 3), (37, 9), (5, 1031 // DTYPES[name].block_length + 1)):
         q, values = random_blocks(name, outputs, blocks * DTYPES[name].block_length)
         for inputs in range(1, 8):
             x = normal(inputs, q.shape[1])
@@ -43,7 +42,7 @@ def test_every_shape_of_tile(name):
 
 
 @pytest.mark.usefixtures("backend")
-@pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.parametrize("name", TYPES)
 def test_each_column_meets_its_own_weight(name):
     q, values = random_blocks(name, 5, 512)
     identity = np.eye(512, dtype=np.float32)
@@ -53,7 +52,7 @@ def test_each_column_meets_its_own_weight(name):
 
 
 @pytest.mark.usefixtures("backend")
-@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "Q6_K", "F8_E4M3"])
 @pytest.mark.parametrize("inputs", [1, 6])
 def test_threads_do_not_change_a_bit(name, inputs):
     (q, values), x = random_blocks(name, 1031, 512), normal(inputs, 512)
@@ -142,7 +141,7 @@ def test_wrong_arguments():
         (256, 72, "Q4_0", 12, 2, 64),
         (260, 72, "Q4_0", 8, 2, 64),
         (64, 72, "Q4_0", 32, 8, 16),
-        (256, 512, "F32", 8, 2, 64),
+        (256, 508, "F32", 8, 2, 64),
         (256, 0, "Q4_0", 0, 1 << 58, 64),
         (256, 0, "Q4_0", 8, 2, 0),
     ],

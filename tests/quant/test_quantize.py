@@ -80,8 +80,8 @@ def test_out_is_filled_and_returned():
     [
         (normal(64, 172), "q8_0", {}, ValueError, r"multiple of 32, but the shape is \(64, 172\)"),
         (np.float32(1), "q8_0", {}, ValueError, r"the shape is \(\)"),
-        (normal(32), "q4_k_m", {}, ValueError, "one of Q4_0, .*Q6_K, not 'q4_k_m'"),
-        (normal(256), "q2_k", {}, ValueError, "not 'q2_k'"),
+        (normal(32), "q4_k_m", {}, ValueError, "one of .*Q4_0, .*Q6_K, .* not 'q4_k_m'"),
+        (normal(256), "q8_k", {}, ValueError, "not 'q8_k'"),
         (normal(32), np.int8, {}, TypeError, "named by a string"),
         (np.arange(32), "q4_0", {}, TypeError, "only floating arrays"),
         (np.full(32, "a"), "q4_0", {}, TypeError, "<U1 are not supported"),

@@ -12,7 +12,7 @@ import apr
 from apr.dtypes import DTYPES
 from apr.quant.arrays import dtype_of, numpy_dtype
 from apr.quant.recode import recode
-from tests.quant.samples import FLOATS, K_TYPES, SIMPLE_TYPES, assert_same_bits, gguf_dequantize, normal
+from tests.quant.samples import FLOATS, WRITTEN_TYPES, assert_same_bits, gguf_dequantize, normal
 
 
 def cast(x, target):
@@ -78,18 +78,21 @@ def test_dequantizing_past_float16_is_refused(backend):
         apr.dequantize(apr.quantize(x, "q4_0"), "float16")
 
 
-@pytest.mark.parametrize("dtype", SIMPLE_TYPES + K_TYPES)
+@pytest.mark.parametrize("dtype", WRITTEN_TYPES)
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e9, -3e38])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_the_first_fault_is_named(backend, dtype, value, weighted):
     x = normal(2, 5, 768)
     x[1, 2, 301], x[1, 2, 600], x[1, 4, 0] = value, np.nan, np.inf
-    cause = "too large for the float16 scales of" if np.isfinite(value) else "and"
-    with pytest.raises(apr.QuantizationError, match=re.escape(f"[1, 2, 301] is {value:g}, {cause} {dtype}")):
+    cause = "too large for.*" if np.isfinite(value) else "and"
+    message = re.escape(f"[1, 2, 301] is {value:g}, ") + f"{cause} {dtype}"
+    if dtype == "MXFP4" and np.isfinite(value):  # Its scale has float32's whole range.
+        message = re.escape("[1, 2, 600] is nan")
+    with pytest.raises(apr.QuantizationError, match=message):
         apr.quantize(x, dtype, importance=np.zeros(768) if weighted else None)
 
 
-@pytest.mark.parametrize("dtype", ["Q4_0", "Q4_1", "Q8_0", "Q4_K"])
+@pytest.mark.parametrize("dtype", WRITTEN_TYPES)
 def test_a_nan_is_seen_in_every_lane(backend, dtype):
     for index in range(0, 544, 7):
         x = np.zeros(768, np.float16)
@@ -106,6 +109,14 @@ def test_a_nan_is_seen_in_every_lane(backend, dtype):
         ("Q4_1", -6.5e4, -7e4),
         ("Q4_K", -4e6, -4.2e6),
         ("Q6_K", 2.6e8, 2.7e8),
+        ("Q2_K", -9.8e5, -1e6),
+        ("Q3_K", 8.1e6, 8.4e6),
+        ("IQ4_NL", 8.3e6, 8.4e6),
+        ("IQ4_XS", 2.5e8, 2.7e8),
+        ("TQ1_0", 6.5e4, 6.6e4),
+        ("Q2_0", -6.5e4, -6.6e4),
+        ("NVFP4", 2700, 2800),
+        ("F8_E4M3", 450, 465),
     ],
 )
 def test_a_field_is_never_infinite(backend, dtype, fits, overflows):
@@ -131,7 +142,10 @@ def test_a_run_reports_its_place_in_the_tensor():
         recode(x, DTYPES["F32"], bytearray(36), DTYPES["Q4_0"], shape=(1 << 27, 64), first=1 << 32)
 
 
-@pytest.mark.parametrize(("source", "target"), [("Q8_0", "Q4_K"), ("Q6_K", "Q5_0"), ("Q5_1", "Q4_0")])
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [("Q8_0", "Q4_K"), ("Q6_K", "Q5_0"), ("Q5_1", "Q4_0"), ("Q1_0", "NVFP4"), ("Q4_K", "F8_E4M3")],
+)
 def test_requantizing_equals_quantizing_the_values(backend, source, target):
     q, importance = apr.quantize(normal(13, 768), source), np.arange(768)
     expected = apr.quantize(gguf_dequantize(q.data, source), target, importance=importance)
@@ -151,7 +165,7 @@ def test_requantizing_a_damaged_block_names_it():
         (128, "F32", 17, "Q4_0", "must hold 18 bytes, not 17"),
         (127, "F32", 18, "Q4_0", "not whole blocks of F32"),
         (128, "F32", 144, "Q4_K", "not whole blocks of Q4_K"),
-        (128, "F32", 18, "IQ4_NL", "read but not written"),
+        (128, "F32", 32, "F8_E5M2", "read but not written"),
         (128, "I32", 18, "Q4_0", "neither a floating nor a block type"),
     ],
 )

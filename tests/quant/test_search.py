@@ -1,21 +1,41 @@
-"""The searched encoders: the K types, and any type under importance."""
+"""The searched encoders: the K and IQ types, and the 4- and 5-bit types under importance."""
 
-import hashlib
-
-import ml_dtypes
 import numpy as np
 import pytest
 
 import apr
-from tests.quant.samples import FLOATS, K_TYPES, WEIGHTED_TYPES, gguf_dequantize, normal
-
-CASES = [(dtype, False) for dtype in K_TYPES] + [(dtype, True) for dtype in WEIGHTED_TYPES]
+from tests.quant.samples import (
+    FLOATS,
+    SEARCHED_TYPES,
+    SEARCHES,
+    WEIGHTED_TYPES,
+    digest,
+    fixed_noise,
+    gguf_dequantize,
+    normal,
+)
 
 # ggml's RMSE on normal(2**18), without importance.
-GGML_RMSE = {"Q4_K": 0.07129, "Q5_K": 0.03603, "Q6_K": 0.01768}
+GGML_RMSE = {
+    "Q2_K": 0.2969,
+    "Q3_K": 0.1504,
+    "Q4_K": 0.07129,
+    "Q5_K": 0.03603,
+    "Q6_K": 0.01768,
+    "IQ4_NL": 0.07581,
+    "IQ4_XS": 0.07639,
+}
 
 # The same on 1 + 0.02 * normal(2**14).
-GGML_RMSE_AROUND_ONE = {"Q4_K": 0.01719, "Q5_K": 0.009072, "Q6_K": 0.008083}
+GGML_RMSE_AROUND_ONE = {
+    "Q2_K": 0.04452,
+    "Q3_K": 0.0216,
+    "Q4_K": 0.01719,
+    "Q5_K": 0.009072,
+    "Q6_K": 0.008083,
+    "IQ4_NL": 0.01967,
+    "IQ4_XS": 0.02197,
+}
 
 # These change only when the search is changed on purpose.
 GOLDEN = {
@@ -29,6 +49,14 @@ GOLDEN = {
     ("Q4_K", True): "ddcafca1a704f002",
     ("Q5_K", True): "9261edf149b70470",
     ("Q6_K", True): "98b08b213988d391",
+    ("Q2_K", False): "15f6c23e56988a94",
+    ("Q2_K", True): "a43a1e1a02674711",
+    ("Q3_K", False): "d2d5986c2929871c",
+    ("Q3_K", True): "04185693ca7ac03f",
+    ("IQ4_NL", False): "39a9d4d0a6554731",
+    ("IQ4_NL", True): "8c280981701ec851",
+    ("IQ4_XS", False): "c346c7124807a159",
+    ("IQ4_XS", True): "c284d784c26d7835",
 }
 
 
@@ -37,35 +65,30 @@ def decoded(x, dtype, importance=None):
 
 
 def golden_digest(dtype, weighted, threads):
-    """The inputs come from SHAKE, since NumPy may change its random streams."""
-    noise = np.frombuffer(hashlib.shake_128(b"apr").digest(3 * 91 * 768), np.int8).reshape(3, 91, 768)
-    x = (noise.sum(axis=0) * (1 + 9 * (noise[0] == 0)) / 4096).astype(ml_dtypes.bfloat16)
-    importance = np.square(noise[1, 0], dtype=np.float32) if weighted else None
-    return hashlib.sha256(apr.quantize(x, dtype, importance=importance, threads=threads).data).hexdigest()[
-        :16
-    ]
+    x, importance = fixed_noise()
+    return digest(apr.quantize(x, dtype, importance=importance if weighted else None, threads=threads).data)
 
 
-@pytest.mark.parametrize(("dtype", "weighted"), CASES)
+@pytest.mark.parametrize(("dtype", "weighted"), SEARCHES)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_bytes_are_the_same_everywhere(backend, dtype, weighted, threads):
     assert golden_digest(dtype, weighted, threads) == GOLDEN[dtype, weighted]
 
 
-@pytest.mark.parametrize("dtype", K_TYPES)
+@pytest.mark.parametrize("dtype", SEARCHED_TYPES)
 def test_error_is_a_percent_below_ggml(dtype):
     x = normal(1, 2**18)
     assert np.sqrt(np.square(decoded(x, dtype) - x).mean()) < 0.99 * GGML_RMSE[dtype]
 
 
-@pytest.mark.parametrize("dtype", K_TYPES)
+@pytest.mark.parametrize("dtype", SEARCHED_TYPES)
 def test_values_far_above_zero_are_as_close_as_ggmls(dtype):
-    """Their best line has a positive offset, which Q4_K and Q5_K cannot store."""
+    """Their best minimum is positive, which the K types cannot store as they usually do."""
     x = 1 + 0.02 * normal(1, 2**14)
     assert np.sqrt(np.square(decoded(x, dtype) - x).mean()) < 1.02 * GGML_RMSE_AROUND_ONE[dtype]
 
 
-@pytest.mark.parametrize(("dtype", "weighted"), CASES)
+@pytest.mark.parametrize(("dtype", "weighted"), SEARCHES)
 def test_a_block_depends_on_neither_its_neighbours_nor_its_float_type(backend, dtype, weighted):
     x = np.round(normal(19, 512) * 32) / 32  # exact in every type
     importance = np.square(normal(512)) if weighted else None
@@ -100,7 +123,7 @@ def test_special_blocks_decode_close(backend, dtype, weight):
     for name, block in special_blocks().items():
         x = block.astype(np.float32)
         error = abs(decoded(x, dtype, None if weight is None else np.full(256, weight)) - x).max()
-        step = abs(x).max() * 2 / (2 ** int(dtype[1]) - 1)
+        step = abs(x).max() * 2 / (2 ** int(dtype.lstrip("IQ")[0]) - 1)
         assert error <= (1.2 * step + 2**-24 if x.any() else 0), name
 
 
@@ -118,11 +141,6 @@ def test_importance_moves_the_error_away_from_its_columns(dtype):
     heavy = np.random.default_rng(0).choice(768, 20, replace=False)
     importance[heavy] = 1000
     assert (decoded(x, dtype, importance) - x)[:, heavy].std() < 0.6 * (decoded(x, dtype) - x)[:, heavy].std()
-
-
-def test_q8_0_ignores_importance():
-    x = normal(4, 64)
-    assert np.array_equal(decoded(x, "Q8_0", np.arange(64)), decoded(x, "Q8_0"))
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from apr.constants import (
     MAX_NAME_BYTES,
     MIB,
 )
+from apr.dtypes import BY_GGML_ID, GGML_TYPES
 from apr.errors import FormatError, UnsupportedError, check_limit, located
-from apr.formats.gguf.types import BY_NAME, BY_NUMBER
 from apr.formats.gguf.values import ARRAY_START, LENGTH, SIZES, Keys, Kind, Value, lookup, pack_strings
 from apr.storage.base import MemoryStorage, Storage
 from apr.tensors.data import Data, StoredData
@@ -134,9 +134,9 @@ def _read_tensors(storage: Storage, cursor: _Cursor, count: int, alignment: int)
             check_limit("the number of dimensions", rank, MAX_DIMENSIONS)
             shape = struct.unpack(f"<{rank}Q", cursor.take(rank * LENGTH.size))[::-1]
             number, offset = cursor.unpack(_PLACE)
-            if number not in BY_NUMBER:
+            if number not in BY_GGML_ID:
                 raise UnsupportedError(f"its type has the number {number}, which this version does not know")
-            dtype = BY_NUMBER[number]
+            dtype = BY_GGML_ID[number]
             check_shape(dtype.name, shape, dtype.nbytes(shape))
             if not dtype.fits(shape):
                 raise FormatError(f"its shape {list(shape)} does not hold whole {dtype.name} blocks")
@@ -197,7 +197,7 @@ def lay_out(keys: Keys, tensors: Mapping[str, Tensor]) -> list[bytes | Data]:
     for name, tensor in tensors.items():
         rank, padding = len(tensor.shape), -tensor.data.size % alignment
         front += pack_strings([name]), struct.pack(f"<I{rank}Q", rank, *tensor.shape[::-1])
-        front.append(_PLACE.pack(BY_NAME[tensor.dtype].ggml_id, offset))
+        front.append(_PLACE.pack(GGML_TYPES[tensor.dtype].ggml_id, offset))
         body += (tensor.data, bytes(padding)) if padding else (tensor.data,)
         offset += tensor.data.size + padding
     size = sum(map(len, front))

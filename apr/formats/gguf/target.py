@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from apr.constants import GGUF_KEYS_FILE, ModelType
+from apr.dtypes import GGML_TYPES
 from apr.errors import located
 from apr.formats.gguf.header import lay_out, read_keys
 from apr.formats.gguf.metadata import RETYPED
-from apr.formats.gguf.types import BY_NAME
 from apr.tensors.options import KEEP
 from apr.tensors.source import Source
 from apr.tensors.target import FlatTarget, Naming, Part, Storable
@@ -16,7 +16,7 @@ class GgufTarget(FlatTarget):
     name = "GGUF"
     holds = frozenset({"quantize", "tensor_types", "imatrix", "files"})
     naming = Naming.GGUF
-    types = Storable(BY_NAME.__contains__, name, "has no type {dtype}")
+    types = Storable(GGML_TYPES.__contains__, name, "has no type {dtype}")
 
     def prepare(self, source: Source) -> Source:
         if source.model_type != ModelType.CUSTOM or source.quality_score:
@@ -32,7 +32,7 @@ class GgufTarget(FlatTarget):
             return self.types._replace(small_tensors=KEEP, unfit_matrices="F16")
         # llama.cpp computes with the small tensors as they are, and most of its operations need F32.
         return Storable(
-            (BY_NAME.keys() - {"F64"}).__contains__,
+            (GGML_TYPES.keys() - {"F64"}).__contains__,
             "llama.cpp",
             "cannot run {dtype} weights",
             decodes={"F64"},

@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import apr
-from apr.formats.gguf.types import BY_NUMBER
+from apr.dtypes import BY_GGML_ID
 from tests.tiny import Gguf, random_weights, write_gguf
 
 NUMBERS = {
@@ -52,6 +52,7 @@ def every_type_of_tensor():
         Type.IQ4_XS,
         Type.TQ1_0,
         Type.MXFP4,
+        Type.Q8_K,
     ):
         tensors[dtype.name] = (
             generator.integers(0, 256, (3, gguf.GGML_QUANT_SIZES[dtype][1]), np.uint8),
@@ -78,7 +79,7 @@ def small(tmp_path):
 
 def test_block_sizes_are_ggmls():
     for dtype, sizes in gguf.GGML_QUANT_SIZES.items():
-        ours = BY_NUMBER[dtype]
+        ours = BY_GGML_ID[dtype]
         assert ours.name == dtype.name
         # Some releases of gguf-py give Q8_1 two float32 fields, where ggml has two of float16.
         assert (ours.block_length, ours.block_bytes) == sizes or dtype is Type.Q8_1
@@ -93,8 +94,8 @@ def test_reads_what_gguf_py_wrote(rich):
         assert reader["i2"].tolist() == [[0, 1, 2], [3, 4, 5]]
         assert reader["Q6_K"].shape == (3, 256)
         assert reader["Q6_K"].data.tobytes() == every_type_of_tensor()["Q6_K"][0].tobytes()
-        with pytest.raises(apr.UnsupportedError, match="IQ4_XS"):
-            reader.read_tensor("IQ4_XS", dtype="float32")
+        with pytest.raises(apr.UnsupportedError, match="Q8_K"):
+            reader.read_tensor("Q8_K", dtype="float32")
 
 
 @pytest.mark.parametrize("compression", ["none", "zstd"])

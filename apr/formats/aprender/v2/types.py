@@ -37,7 +37,7 @@ _CANDIDATES = {code: (name,) for name, code in CODES.items()} | {
 # The inference engine's converter gives code 0 to any type that it has no code for. Its early Q4_K
 # has the code and the size of aprender's Q4, so only the file's origin tells those two apart.
 _ENGINE_CANDIDATES = _CANDIDATES | {8: ("Q4_K", *_CANDIDATES[8])}
-_UNCODED = ("BF16", *(name for name, dtype in DTYPES.items() if dtype.quantized))
+_UNCODED = ("BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
 
 
 def _size(kind: str, elements: int) -> int:
