@@ -32,6 +32,11 @@ class Goal:
 
 SIMPLE_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 K_TYPES = ("Q4_K", "Q5_K", "Q6_K")
+# Further types that are rounded to ggml's bytes, with no search.
+ROUNDED_TYPES = ("TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "MXFP4", "NVFP4", "F8_E4M3")
+# Further searched types, each with its goal under importance on AVX-512. AVX2's is half of that.
+LOW_BIT_GOALS = {"Q2_K": 20, "Q3_K": 10, "IQ4_NL": 10, "IQ4_XS": 10}
+FURTHER_TYPES = (*LOW_BIT_GOALS, *ROUNDED_TYPES)
 
 GOALS: dict[str, Goal] = {}
 
@@ -55,6 +60,12 @@ for name in (*SIMPLE_TYPES, *K_TYPES):
     GOALS[f"dequantize-large-{name}"] = Goal(
         f"Dequantize {name}, 256 MiB", "ggml", 2, floor=floor, limit="non-temporal store"
     )
+for name, best in LOW_BIT_GOALS.items():
+    GOALS[f"quantize-importance-{name}"] = Goal(f"Quantize {name} with importance", "ggml", best, best / 2)
+for name in ROUNDED_TYPES:
+    GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}, in cache", "ggml", 2)
+for name in FURTHER_TYPES:
+    GOALS[f"dequantize-{name}"] = Goal(f"Dequantize {name}, in cache", "ggml", 1)
 GOALS["crc32"] = Goal("CRC32, in cache", "isal", 0.95, avx2_floor=0.35)  # isal keeps using AVX-512
 GOALS["crc32-large"] = Goal("CRC32, 256 MiB", "isal", 0.95, limit="read")
 
@@ -66,6 +77,8 @@ for name, over_numpy in (("Q4_0", 3), ("Q4_K", 3), ("Q8_0", 2.3)):
     GOALS[f"linear-{name}"] = Goal(title, "NumPy float32", over_numpy, avx2_floor=numpy_floor)
     GOALS[f"linear-ggml-{name}"] = Goal(title, "ggml vec_dot", 0.8, avx2_floor=ggml_floor)
     GOALS[f"linear-batch-{name}"] = Goal(f"linear, 256 rows, {name}", "NumPy float32", 0.8)
+for name in FURTHER_TYPES:
+    GOALS[f"linear-{name}"] = Goal(f"linear, one row, {name}", "NumPy float32", 1)
 GOALS["generate"] = Goal("Tokens a second, SmolLM2-360M Q4_0", "transformers float32", 1.5)
 
 # Loading

@@ -5,13 +5,16 @@ import pytest
 
 import apr
 from bench import ggml, weights
-from bench.goals import K_TYPES, SIMPLE_TYPES
+from bench.goals import FURTHER_TYPES, K_TYPES, SIMPLE_TYPES
 
 
-@pytest.mark.parametrize("dtype", SIMPLE_TYPES + K_TYPES)
 @pytest.mark.parametrize(
-    ("goal", "mebibytes", "rounds"),
-    [pytest.param("dequantize", 1, 300, marks=pytest.mark.quick), ("dequantize-large", 256, 15)],
+    ("dtype", "goal", "mebibytes", "rounds"),
+    [
+        pytest.param(each, "dequantize", 1, 300, marks=pytest.mark.quick)
+        for each in SIMPLE_TYPES + K_TYPES + FURTHER_TYPES
+    ]
+    + [(each, "dequantize-large", 256, 15) for each in SIMPLE_TYPES + K_TYPES],
 )
 def test_dequantize(compare, dtype, goal, mebibytes, rounds):
     x = weights.gaussian(mebibytes)

@@ -10,9 +10,9 @@ from threadpoolctl import threadpool_limits
 
 import apr
 from bench import ggml
+from bench.goals import FURTHER_TYPES
 
-pytestmark = [pytest.mark.quick, pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "Q8_0"])]
-
+COMMON_TYPES = ("Q4_0", "Q4_K", "Q8_0")
 COLUMNS = 4096
 LARGE = 65536  # rows: 1 GiB as float32, and 144 MiB in four bits
 
@@ -55,15 +55,22 @@ def against_numpy(compare, key, x, q):
     np.testing.assert_allclose(y, x @ weights.T, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(name, marks=pytest.mark.quick) for name in COMMON_TYPES), *FURTHER_TYPES]
+)
 def test_one_row(compare, name):
     x, q = operands(name, 1, LARGE)
     against_numpy(compare, f"linear-{name}", x[0], q)
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("name", COMMON_TYPES)
 def test_a_batch(compare, name):
     against_numpy(compare, f"linear-batch-{name}", *operands(name, 256, 4096))
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("name", COMMON_TYPES)
 def test_one_row_against_ggml(compare, benchmark, each_row, name):
     x, q = operands(name, 1, LARGE)
     cpu, rounded_type = ggml.library("ggml-cpu"), "q8_K" if name.endswith("K") else "q8_0"

@@ -5,7 +5,7 @@ import pytest
 
 import apr
 from bench import ggml, weights
-from bench.goals import K_TYPES, SIMPLE_TYPES
+from bench.goals import K_TYPES, LOW_BIT_GOALS, ROUNDED_TYPES, SIMPLE_TYPES
 
 
 def against_ggml(compare, key, x, dtype, importance=None, rounds=15):
@@ -22,9 +22,11 @@ def against_ggml(compare, key, x, dtype, importance=None, rounds=15):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("dtype", SIMPLE_TYPES)
+@pytest.mark.parametrize("dtype", SIMPLE_TYPES + ROUNDED_TYPES)
 def test_in_cache(compare, dtype):
-    ours, theirs = against_ggml(compare, f"quantize-{dtype}", weights.gaussian(1), dtype, rounds=300)
+    ours, theirs = against_ggml(
+        compare, f"quantize-{dtype}", weights.gaussian(1), dtype, rounds=300 if dtype in SIMPLE_TYPES else 30
+    )
     np.testing.assert_array_equal(ours, theirs)
 
 
@@ -44,7 +46,8 @@ def test_out_of_cache(compare, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "weighted"),
-    [(each, False) for each in K_TYPES] + [(each, True) for each in SIMPLE_TYPES[:4] + K_TYPES],
+    [(each, False) for each in K_TYPES]
+    + [(each, True) for each in (*SIMPLE_TYPES[:4], *K_TYPES, *LOW_BIT_GOALS)],
 )
 def test_search_on_real_weights(compare, benchmark, dtype, weighted):
     x = weights.sample()

@@ -5,12 +5,12 @@ import pytest
 
 import apr
 from bench import ggml, weights
-from bench.goals import K_TYPES, SIMPLE_TYPES
+from bench.goals import FURTHER_TYPES, K_TYPES, SIMPLE_TYPES
 from tests.hub import GPT2
 
 
 @pytest.mark.benchmark(group="types")
-@pytest.mark.parametrize("dtype", SIMPLE_TYPES + K_TYPES)
+@pytest.mark.parametrize("dtype", SIMPLE_TYPES + K_TYPES + FURTHER_TYPES)
 def test_type(benchmark, dtype):
     x = np.concatenate([matrix.reshape(-1, 768) for _, matrix in weights.matrices(GPT2, "h.6.")])
     q = apr.quantize(x, dtype)

@@ -9,6 +9,14 @@ import numpy as np
 from bench import ggml
 from tests.hub import GPT2, model_folder
 
+# With importance, ggml weighs x by sqrt(factor * its span's mean square + x^2). A span of None is the row.
+VARIANCE_TERMS = {
+    **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1"), (None, 1)),
+    **dict.fromkeys(("Q3_K", "Q4_K", "Q5_K", "IQ4_XS"), (256, 2)),
+    "Q2_K": (256, 1),
+    "IQ4_NL": (32, 2),
+}
+
 
 def matrices(model, containing=""):
     """Each weight matrix by name, as float32, with one column for each input."""
@@ -65,20 +73,25 @@ def in_super_blocks(matrix, importance=None):
     )
 
 
+def ggml_weights(x, dtype, weighted):
+    """Each element's weight in the squared error that ggml's search minimises, besides its importance."""
+    if not weighted and dtype in ("Q4_K", "Q5_K"):
+        groups = x.reshape(-1, 32)
+        return np.sqrt(_mean_square(groups)) + np.abs(groups)
+    if not weighted:
+        return np.abs(x) if dtype == "Q2_K" else np.square(x)
+    if dtype == "Q6_K":
+        return np.ones_like(x)
+    span, factor = VARIANCE_TERMS[dtype]
+    spans = x.reshape(-1, span or x.shape[-1])
+    return np.sqrt(factor * _mean_square(spans) + np.square(spans))
+
+
 def squared_errors(x, decoded, dtype, importance=None):
     """The plain squared error, by `importance` if there is one, and the one that ggml's search minimises."""
-    errors = np.square(decoded - x)
-    if importance is None:
-        groups = x.reshape(-1, 32)
-        weights = np.square(groups) if dtype == "Q6_K" else np.sqrt(_mean_square(groups)) + np.abs(groups)
-    else:
-        errors *= importance
-        if dtype == "Q6_K":
-            weights = np.ones_like(x)
-        else:
-            spans, factor = (x.reshape(-1, 256), 2) if dtype.endswith("_K") else (x, 1)
-            weights = np.sqrt(factor * _mean_square(spans) + np.square(spans))
-    return np.array([errors.sum(dtype=float), (errors * weights.reshape(x.shape)).sum(dtype=float)])
+    errors = np.square(decoded - x) * (1 if importance is None else importance)
+    weights = ggml_weights(x, dtype, importance is not None).reshape(x.shape)
+    return np.array([errors.sum(dtype=float), (errors * weights).sum(dtype=float)])
 
 
 def error_ratios(x, ours, theirs, dtype, importance=None):
