@@ -10,6 +10,8 @@ LAYERS = [
     "lazy",
     "constants",
     "errors",
+    "text",
+    "garbage",
     "byte_sizes",
     "_kernels",
     "dtypes",

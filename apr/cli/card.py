@@ -10,10 +10,11 @@ import click
 from apr.cli.editing import Editing, editing_flags
 from apr.cli.output import printable, say_json
 from apr.cli.reading import EXISTING_FILE, Reading, json_flag, reading_flags
-from apr.errors import AprError, FormatError, located
+from apr.errors import AprError, located
 from apr.metadata.card import ModelCard
 from apr.metadata.clock import iso_now
 from apr.metadata.core import Metadata
+from apr.text import decode_text
 
 # What could steer a terminal or reorder its text. Tabs, joiners and the like are part of a README.
 _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -51,10 +52,7 @@ def card(path: str, *, readme: str | None, editing: Editing, reading: Reading, a
 
 def _read_card(path: str, model_id: str) -> ModelCard:
     with located(path):
-        try:
-            text = Path(path).read_text("utf-8")
-        except UnicodeDecodeError:
-            raise FormatError("a model card must be UTF-8 text") from None
+        text = decode_text(Path(path).read_bytes(), "the model card")
         is_json = path.lower().endswith(".json")
         found = ModelCard.from_json(text) if is_json else ModelCard.from_huggingface(text, model_id)
     return replace(found, created_at=found.created_at or iso_now())

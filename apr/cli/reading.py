@@ -12,10 +12,12 @@ import click
 
 from apr.byte_sizes import parse_size
 from apr.cli.output import clear_below
+from apr.errors import FormatError
 from apr.formats.opening import open_source
 from apr.security.keys import Keyring
 from apr.tensors.options import Access
 from apr.tensors.source import Source
+from apr.text import decode_text
 
 Command = Callable[..., Any]
 
@@ -113,9 +115,9 @@ def read_password(path: str) -> str:
     with open(path, "rb") as file:
         line = file.readline()
     try:
-        password = line.decode("utf-8-sig").rstrip("\r\n")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: the password must be UTF-8 text") from None
+        password = decode_text(line, "the password").partition("\n")[0]
+    except FormatError as error:
+        raise ValueError(f"{path}: {error}") from None
     if not password:
         raise ValueError(f"{path}: its first line, which should be the password, is empty")
     return password

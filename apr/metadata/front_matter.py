@@ -9,7 +9,7 @@ from apr.constants import MAX_DEPTH, MAX_METADATA_SIZE
 from apr.errors import FormatError, check_limit
 from apr.metadata.values import check_stored
 
-_BLOCK = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
+_BLOCK = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _LONGEST_NUMBER = 32
 _NODE_COST = 8  # bytes that a value counts for beside its text, so that the limit bounds time too
 
@@ -38,8 +38,8 @@ for _tag in ("timestamp", "value"):
 
 
 def split_front_matter(text: str) -> tuple[dict[str, Any], str]:
-    """The front matter, empty if there is none, and the text after it."""
-    text = text.removeprefix("\ufeff")
+    """The front matter, empty if there is none, and the text after it with plain line ends."""
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     block = _BLOCK.match(text)
     if block is None:
         return {}, text

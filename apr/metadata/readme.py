@@ -16,7 +16,7 @@ _INDEX = "model-index"
 # The Hub takes licences in lower case only, so SPDX's own spelling travels beside it.
 _SPDX = "license_spdx"
 _UNSET = {"created_at": "", "version": "0.0.0"}
-_TITLE = re.compile(r"# ([^\r\n]+)")
+_TITLE = re.compile(r"# (.+)")
 
 
 def write_readme(card: dict[str, Any]) -> str:
@@ -42,7 +42,7 @@ def read_readme(text: str, model_id: str, kind: type) -> dict[str, Any]:
     card: dict[str, Any] = {"model_id": model_id, **_UNSET}
     body = body.strip()
     if title := _TITLE.match(body):
-        card["name"], body = title[1].strip(), body[title.end() :].lstrip("\r\n")
+        card["name"], body = title[1].strip(), body[title.end() :].lstrip("\n")
     if body:
         card["description"] = body
     if isinstance(front.get(_SPDX), str) and front[_SPDX].lower() == front.get("license"):

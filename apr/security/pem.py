@@ -7,8 +7,9 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from apr.errors import FormatError, UnsupportedError
+from apr.errors import FormatError, UnsupportedError, located
 from apr.storage.staging import errors_naming
+from apr.text import decode_text
 
 _KINDS = {
     "Ed25519 private": Ed25519PrivateKey,
@@ -20,6 +21,8 @@ _KINDS = {
 
 def decode(pem: bytes) -> tuple[str, bytes]:
     """A key's kind and its 32 bytes. A key of another algorithm has no bytes."""
+    with located("not a key in PEM form"):
+        pem = decode_text(pem, "it").encode()
     key: object
     try:
         if b"PRIVATE KEY" in pem:

@@ -84,7 +84,9 @@ def test_text_stays_text(text):
     assert huggingface_hub.ModelCard(readme).data["author"] == text
 
 
-@pytest.mark.parametrize("text", [README, "\ufeff" + README.replace("\n", "\r\n")])
+@pytest.mark.parametrize(
+    "text", [README, "\ufeff" + README.replace("\n", "\r\n"), README.replace("\n", "\r")]
+)
 def test_a_readme_from_the_hub(text):
     card = ModelCard.from_huggingface(text, "folder")
     assert (card.model_id, card.name, card.description, card.created_at) == ("folder", "Tiny", "Text.", "")
