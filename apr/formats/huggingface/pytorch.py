@@ -1,6 +1,7 @@
-"""PyTorch checkpoints. They are read only by torch with `weights_only`, so nothing in them runs."""
+"""PyTorch checkpoints, read only by torch 2.10 or later with `weights_only`, so nothing in them runs."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -36,10 +37,21 @@ def as_array(name: str, tensor: "torch.Tensor") -> NDArray[Any]:
     return array
 
 
+def check_torch_version(version: str) -> None:
+    """Refuse a torch whose `weights_only` can be escaped. A prerelease of 2.10.0 may lack the fix."""
+    release = re.match(r"(\d+)\.(\d+)(\.0\.?[a-z])?", version)
+    if not release or (int(release[1]), int(release[2]), not release[3]) < (2, 10, True):
+        raise UnsupportedError(
+            f"it is a pickle, and torch {version} can be made to run code from one even with weights_only "
+            "(CVE-2025-32434, CVE-2026-24747). Install torch 2.10 or later, or use the model's safetensors"
+        )
+
+
 def open_checkpoint(storage: Storage, access: Access) -> Source:
     with needs_extra("torch", "reading a PyTorch checkpoint"):
         import torch
 
+    check_torch_version(str(torch.__version__))
     mapped = isinstance(storage, LocalFile) and access.mmap and storage.read(0, 2) == b"PK"
     file = storage.name if mapped else io.BufferedReader(StorageFile(storage))
     try:
