@@ -14,6 +14,7 @@ from apr.conversion.targets import format_of
 from apr.dtypes import float_dtype
 from apr.errors import ModelTypeError
 from apr.formats.opening import Origin, open_source
+from apr.garbage import without_full_collections
 from apr.storage.base import Bytes, MemoryStorage
 from apr.storage.sinks import MemorySink
 from apr.tensors.info import ModelInfo
@@ -24,6 +25,7 @@ from apr.tensors.reader import Reader
 Value = TypeVar("Value")
 
 
+@without_full_collections
 def save(model: object, path: Path, **options: Unpack[SaveOptions]) -> Report:
     """Write a mapping of names to arrays (the streamed layout), or a dataclass or bytes (the plain one).
 
@@ -33,6 +35,7 @@ def save(model: object, path: Path, **options: Unpack[SaveOptions]) -> Report:
     return save_model(model, path, options)
 
 
+@without_full_collections
 def save_to_bytes(model: object, **options: Unpack[SaveOptions]) -> bytes:
     """The bytes of the .apr file that `save` would write."""
     sink = MemorySink()
@@ -40,6 +43,7 @@ def save_to_bytes(model: object, **options: Unpack[SaveOptions]) -> bytes:
     return sink.content()
 
 
+@without_full_collections
 def convert(
     source: Readable | Mapping[str, Any], destination: Path, **options: Unpack[SaveOptions]
 ) -> Report:
@@ -120,6 +124,7 @@ def load_from_bytes(
     return _load(MemoryStorage(data), model_type, into, dtype, Access.of(options), map_above=None)
 
 
+@without_full_collections
 def _load(
     origin: Origin,
     model_type: int | None,
@@ -148,23 +153,27 @@ def _load(
         return load_all(source, cast, access.job, mapped=mapped, writable=map_above is None)
 
 
+@without_full_collections
 def open(source: Readable, **options: Unpack[OpenOptions]) -> Reader:
     """Open a file of any format, a folder, `hf://owner/name`, a URL or a file object, reading no tensor."""
     access = Access.of(options)
     return Reader(open_source(source, access), access)
 
 
+@without_full_collections
 def inspect(source: Readable, **options: Unpack[OpenOptions]) -> ModelInfo:
     """Describe a model without reading its tensors. An encrypted one needs no key."""
     with closing(open_source(source, Access.of(options))) as opened:
         return opened.info()
 
 
+@without_full_collections
 def inspect_bytes(data: Bytes, **options: Unpack[OpenOptions]) -> ModelInfo:
     """As `inspect`, from a file's bytes."""
     return open_source(MemoryStorage(data), Access.of(options)).info()
 
 
+@without_full_collections
 def verify(source: Readable, **options: Unpack[OpenOptions]) -> ModelInfo:
     """Check every byte that the format lets one check, and raise an AprError at the first fault.
 

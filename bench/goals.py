@@ -105,6 +105,7 @@ GOALS["decompress"] = Goal("Decompress bf16", "zipnn", 1.2)
 # Scale
 GOALS["scale-size"] = Goal("Convert 8 GiB", "800 MiB, 11 times", 1)
 GOALS["scale-count"] = Goal("Save and load 100,000 tensors", "10,000, 11 times", 1, floor=0.6)
+GOALS["scale-keys"] = Goal("Save 100,000 nearly sorted metadata keys", "10,000, 11 times", 1, floor=0.6)
 
 # Whole processes, on two threads
 GOALS["job-q4_0"] = Goal("SmolLM2-360M to pure Q4_0", "llama-quantize", 3, limit="write()")

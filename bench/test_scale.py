@@ -53,6 +53,18 @@ def test_ten_times_the_tensors(compare):
     assert loaded["tensor.99999"][0] == 99_999
 
 
+def test_ten_times_the_keys(compare):
+    """Sorted keys and one more, which is what `apr meta --set` saves."""
+    many, tenth = ({f"k{index:06}": 1 for index in range(count)} | {"a": 1} for count in (100_000, 10_000))
+    data = compare(
+        "scale-keys",
+        lambda: apr.save_to_bytes({}, metadata=many),
+        lambda: [apr.save_to_bytes({}, metadata=tenth) for _ in range(11)],
+        rounds=4,
+    )
+    assert apr.inspect_bytes(data).metadata.custom == many
+
+
 @pytest.mark.parametrize("quantize", ["q4_0", "q4_k_m"])
 def test_one_cores_rate(benchmark, place, quantize):
     """The whole pipeline on one thread, from bf16, for the estimates in docs/scale.md."""

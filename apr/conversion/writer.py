@@ -22,6 +22,7 @@ from apr.conversion.report import Report, TensorReport, tensor_reports, warn_of
 from apr.conversion.targets import choose_target, format_of
 from apr.dtypes import DTYPES
 from apr.errors import check_limit
+from apr.garbage import without_full_collections
 from apr.metadata.values import check_value
 from apr.planning.plan import plan_types
 from apr.planning.policy import Policy
@@ -120,6 +121,7 @@ class Writer:
         with self._lock:
             self._attach(path, attachment(path, data))
 
+    @without_full_collections
     def close(self) -> Report:
         """Finish the file, put it in place and return the report. Called again, it returns the same one."""
         with self._lock:

@@ -1,7 +1,8 @@
 """Metadata values: what JSON can hold plus non-finite floats, checked, and as JSON or MessagePack."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from apr.constants import MAX_DEPTH, MAX_METADATA_SIZE
@@ -112,11 +113,16 @@ def _plain_map(items: Mapping[Any, Any], room: int) -> dict[str, Any]:
     return result
 
 
-def parse_json(data: bytes | memoryview | str, what: str) -> Any:
-    """Parse JSON as Python writes it: NaN, Infinity, a byte-order mark and UTF-16 are accepted."""
+def parse_json(data: bytes | memoryview | str, what: str, *, unique_keys: bool = False) -> Any:
+    """Parse JSON as Python writes it: NaN, Infinity, a byte-order mark and UTF-16 are accepted.
+
+    Of a repeated key the last value counts, unless `unique_keys` makes it an error.
+    """
     import msgspec
 
     try:
+        if unique_keys:
+            return _parse_loose_json(data, lambda pairs: unique_dict(pairs, what))
         try:
             return msgspec.json.decode(data)
         except (msgspec.DecodeError, UnicodeError):
@@ -127,10 +133,20 @@ def parse_json(data: bytes | memoryview | str, what: str) -> Any:
         raise FormatError(f"{what} is not valid JSON: {error}") from None
 
 
-def _parse_loose_json(data: bytes | memoryview | str) -> Any:
+def unique_dict(pairs: list[tuple[str, Any]], what: str) -> dict[str, Any]:
+    """The pairs as a dict, or a FormatError that names a repeated key."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise FormatError(f"{what} lists {key!r:.200} twice")
+    return result
+
+
+def _parse_loose_json(data: bytes | memoryview | str, make_object: Callable[[Any], Any] | None = None) -> Any:
     import json
 
-    value = json.loads(data.removeprefix("\ufeff") if isinstance(data, str) else bytes(data))
+    text = data.removeprefix("\ufeff") if isinstance(data, str) else bytes(data)
+    value = json.loads(text, object_pairs_hook=make_object)
     if not _is_unicode(json.dumps(value, ensure_ascii=False)):
         raise ValueError("a string holds a lone surrogate")
     return value
@@ -150,11 +166,20 @@ def strict_json(value: object) -> str:
     return json.dumps(finite(value), indent=2, allow_nan=False)
 
 
+def with_sorted_keys(value: Any) -> Any:
+    """A checked value with every map in key order. msgspec's own sort is quadratic on nearly sorted keys."""
+    if type(value) is dict:
+        return {key: with_sorted_keys(value[key]) for key in sorted(value)}
+    if type(value) is list and not {dict, list}.isdisjoint(map(type, value)):
+        return [with_sorted_keys(item) for item in value]
+    return value
+
+
 def pack_map(mapping: Mapping[str, Any]) -> bytes:
     """Metadata as MessagePack. Keys are sorted, so equal maps give equal bytes."""
     import msgspec
 
-    data = msgspec.msgpack.encode(check_value(mapping, ""), order="sorted")
+    data = msgspec.msgpack.encode(with_sorted_keys(check_value(mapping, "")))
     check_limit("the metadata's size in bytes", len(data), MAX_METADATA_SIZE)
     return data
 

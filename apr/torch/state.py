@@ -12,6 +12,7 @@ from apr.dtypes import DType, float_dtype
 from apr.errors import ModelTypeError
 from apr.formats.huggingface.pytorch import as_array
 from apr.formats.opening import open_source
+from apr.garbage import without_full_collections
 from apr.quant.quantize import dequantize
 from apr.quant.tensor import QuantizedTensor
 from apr.tensors.arrays import Array
@@ -21,6 +22,7 @@ from apr.tensors.source import Source
 from apr.torch.weight import QuantizedWeight, ReadOnlyWeight, as_tensor
 
 
+@without_full_collections
 def save(state_dict: Mapping[str, Any], path: Path, **options: Unpack[SaveOptions]) -> Report:
     """Write tensors as `apr.save` writes arrays. Tied ones are stored once, and none is copied first.
 
@@ -44,6 +46,7 @@ def save(state_dict: Mapping[str, Any], path: Path, **options: Unpack[SaveOption
     return save_model(arrays, path, options)
 
 
+@without_full_collections
 def load(
     source: Readable,
     *,

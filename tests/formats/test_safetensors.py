@@ -98,3 +98,37 @@ def test_an_unaligned_tensor_is_copied_not_mapped(tmp_path):
         )
     )
     assert all(array.flags.aligned for array in apr.load_mmap(tmp_path / "m.safetensors").values())
+
+
+FIELDS = '"dtype":"F32","shape":[1],"data_offsets":[0,4]'
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"a":{@},"a":{@}}', "header lists 'a' twice"),
+        ('{"a":1, "\\u0061" : {@}}', "header lists 'a' twice"),
+        ('{"\\u0022":{@},"\\"":{@}}', "twice"),
+        ('{"__metadata__":null,"a":{@},"__metadata__":{}}', "lists '__metadata__' twice"),
+        ('{"a":{"dtype":"I32",@}}', "tensor 'a' lists 'dtype' twice"),
+    ],
+)
+def test_a_key_listed_twice_is_refused(text, message):
+    header = text.replace("@", FIELDS).encode()
+    with pytest.raises(apr.FormatError, match=message):
+        apr.inspect_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+
+
+def test_quotes_in_names_and_unknown_fields_are_no_repeats():
+    header = {"__metadata__": {'"a"': '"'}, 'a"': entry(0, 4), "a": entry(4, 8) | {"later": {"a": 1}}}
+    assert list(apr.load_from_bytes(file_of(header, 8))) == ['a"', "a"]
+
+
+def test_an_index_that_lists_a_name_twice_is_refused(tmp_path):
+    """Or the shard that only its first entry names would be left out."""
+    for shard in "12":
+        safetensors.numpy.save_file({"w": weights(2)}, tmp_path / f"{shard}.safetensors")
+    index = '{"weight_map": {"w": "1.safetensors", "w": "2.safetensors"}}'
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(apr.FormatError, match=r"index\.json lists 'w' twice"):
+        apr.load(tmp_path)

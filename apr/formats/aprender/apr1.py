@@ -90,8 +90,10 @@ def _open(storage: Storage, access: Access) -> tuple[Source, CheckedData]:
     for entry in entries:
         check_name(entry.name)
         with located(f"tensor {entry.name!r}"):
-            if entry.name in tensors or min(entry.offset, entry.size) < 0:
-                raise FormatError("it is listed twice, or has a negative offset or size")
+            if entry.name in tensors:
+                raise FormatError("it is listed twice")
+            if min(entry.offset, entry.size) < 0:
+                raise FormatError("it has a negative offset or size")
             dtype = known.name if (known := find_dtype(entry.dtype)) else entry.dtype
             check_shape(dtype, entry.shape, entry.size)
         data = CheckedData(checksum, data_start + entry.offset, entry.size)

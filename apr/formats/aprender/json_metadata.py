@@ -13,7 +13,7 @@ import msgspec
 from apr.constants import MAX_METADATA_SIZE, ModelType
 from apr.errors import FormatError, check_limit
 from apr.metadata.core import Metadata
-from apr.metadata.values import check_stored, check_value, parse_json
+from apr.metadata.values import check_stored, check_value, parse_json, with_sorted_keys
 from apr.storage.base import Storage
 from apr.tensors.source import Source, Tensor
 
@@ -80,10 +80,8 @@ def to_object(
     later = {**custom, RESERVED: {key: value for key, value in kept.items() if value}}
     if not later[RESERVED]:
         del later[RESERVED]
-    items = {**first, **dict(sorted(check_value(later, "").items()))}
-    data = msgspec.json.encode(
-        {key: msgspec.Raw(msgspec.json.encode(value, order="sorted")) for key, value in items.items()}
-    )
+    items = {key: with_sorted_keys(value) for key, value in first.items()}
+    data = msgspec.json.encode(items | with_sorted_keys(check_value(later, "")))
     check_limit("the metadata's size in bytes", len(data), MAX_METADATA_SIZE)
     return data
 

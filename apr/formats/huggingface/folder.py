@@ -137,7 +137,7 @@ def _numbered_shards(names: list[str], model: str) -> list[str]:
 def _read_index(folder: str, name: str) -> dict[str, str]:
     storage = LocalFile(os.path.join(folder, name), mmap=False)
     check_limit(f"the size in bytes of {name}", storage.size, MAX_TABLE_SIZE)
-    index = parse_json(storage.read(0, storage.size), name)
+    index = parse_json(storage.read(0, storage.size), name, unique_keys=True)
     listed = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(listed, dict) or not all(isinstance(shard, str) for shard in listed.values()):
         raise FormatError(f"{name} has no weight_map from tensors to files")

@@ -11,7 +11,7 @@ from apr.constants import MAX_ENTRIES, ModelType
 from apr.dtypes import DTYPES
 from apr.errors import AprError, FormatError, LimitError, UnsupportedError, check_limit, located, wrong_length
 from apr.metadata.core import Metadata
-from apr.metadata.values import parse_json
+from apr.metadata.values import parse_json, unique_dict
 from apr.storage.base import Storage
 from apr.tensors.data import StoredData
 from apr.tensors.names import check_name
@@ -22,6 +22,7 @@ from apr.tensors.target import FlatTarget, Part, Storable
 MAX_HEADER_SIZE = 100_000_000  # as in the safetensors library
 _LENGTH_SIZE = 8
 _LONGEST_ENTRY = 1 << 16
+_QUOTES_IN_ENTRY = 10  # around its name, its three keys and its type
 _STRINGS = "__metadata__"
 _OURS = "apr"  # the key, among the strings, of the JSON that holds what strings cannot
 _STAMPS = ("created_at", "aprender_version")
@@ -58,18 +59,39 @@ def _parse_header(header: bytes) -> tuple[dict[str, _Entry], dict[str, str]]:
     name = None
     try:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        other_quotes = bytes(raw[_STRINGS]).count(b'"') + 2 if _STRINGS in raw else 0
         strings = msgspec.json.decode(raw.pop(_STRINGS, b"{}"), type=dict[str, str] | None)
         check_limit("the number of tensors", len(raw), MAX_ENTRIES)
         entries, decode = {}, msgspec.json.Decoder(_Entry).decode
         for name, text in raw.items():
             check_limit("the size in bytes of a tensor's description", len(text), _LONGEST_ENTRY)
             entries[name] = decode(text)
+        # Any further key adds quotes, so counting them spares most headers a second parse.
+        if header.count(b'"') != _QUOTES_IN_ENTRY * len(entries) + other_quotes:
+            _refuse_repeated_keys(header)
     except RecursionError:
         raise LimitError("its safetensors header is nested too deep") from None
     except (msgspec.DecodeError, ValueError) as error:
         where = "" if name is None else f" at tensor {name!r}"
         raise FormatError(f"its safetensors header is malformed{where}: {error}") from None
     return entries, strings or {}
+
+
+class _Key:
+    """A dict key that equals no other, so that msgspec keeps repeated ones."""
+
+    def __init__(self, _: type, name: str) -> None:
+        self.name = name
+
+
+def _refuse_repeated_keys(header: bytes) -> None:
+    def members(text: bytes | msgspec.Raw, what: str) -> dict[str, msgspec.Raw]:
+        return unique_dict([(key.name, value) for key, value in decode(text).items()], what)
+
+    decode = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=_Key).decode
+    for name, text in members(header, "its safetensors header").items():
+        if name != _STRINGS:
+            members(text, f"tensor {name!r}")
 
 
 def _check_coverage(entries: Mapping[str, _Entry], base: int, file_size: int) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from apr.errors import FormatError, located
 from apr.metadata.auxiliary.agreement import Lookup, check_all, check_kind
-from apr.metadata.values import check_stored, parse_json
+from apr.metadata.values import check_stored, parse_json, with_sorted_keys
 
 LARGEST_IN_METADATA = 1_000_000
 TENSOR_NAMES = {
@@ -147,4 +147,4 @@ def _stored_size(value: Any) -> int:
 def _as_tensor(value: Any) -> NDArray[Any]:
     if isinstance(value, np.ndarray):
         return value
-    return np.frombuffer(msgspec.json.encode(value, order="sorted"), np.uint8)
+    return np.frombuffer(msgspec.json.encode(with_sorted_keys(value)), np.uint8)
