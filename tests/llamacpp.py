@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from contextlib import closing
 from pydoc_data.topics import topics
 
@@ -31,14 +32,14 @@ def logits(model, ids):
     return np.array(model.scores[: len(ids)])
 
 
-def quantize(source, destination, recipe, *, pure=False, importance=None):
+def quantize(source, destination, recipe, *, pure=False, importance=None, dry_run=False):
     """What llama-quantize does once it has read its arguments. `importance` has float32 arrays by name."""
     import llama_cpp
     from llama_cpp._logger import set_verbose
 
     set_verbose(False)
     options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype, options.pure = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{recipe.upper()}"), pure
+    options.ftype, options.pure, options.dry_run = file_type(recipe), pure, dry_run
     if importance:
         entries = (llama_cpp.llama_model_imatrix_data * (len(importance) + 1))()
         for entry, (name, weights) in zip(entries, importance.items(), strict=False):
@@ -50,3 +51,28 @@ def quantize(source, destination, recipe, *, pure=False, importance=None):
     )
     assert not failed, f"llama.cpp could not quantize {source}"
     return destination
+
+
+def file_type(recipe):
+    import llama_cpp
+
+    return getattr(
+        llama_cpp, f"LLAMA_FTYPE_{'ALL' if recipe.upper() == 'F32' else 'MOSTLY'}_{recipe.upper()}"
+    )
+
+
+def planned_types(source, recipe, **options):
+    """From the log of a dry run: each tensor's type, and whether a real run needs an importance matrix."""
+    import llama_cpp
+    from llama_cpp._logger import llama_log_callback
+
+    pieces = []
+    record = llama_cpp.llama_log_callback(lambda _level, text, _data: pieces.append(text.decode()))
+    llama_cpp.llama_log_set(record, None)
+    try:
+        quantize(source, os.devnull, recipe, dry_run=True, **options)
+    finally:
+        llama_cpp.llama_log_set(llama_log_callback, None)
+    log = "".join(pieces)
+    rows = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .* type = +(\w+), size.*?(?:\((\w+)\))?$", log, re.MULTILINE)
+    return {name: (new or old).upper() for name, old, new in rows}, "will require an imatrix" in log

@@ -41,7 +41,7 @@ _CONNECT_SECONDS = 10
     "-q",
     "--quantize",
     metavar="TYPE",
-    help="q8_0, q6_k, q5_k_m, q5_k_s, q5_1, q5_0, q4_k_m, q4_k_s, q4_1 or q4_0, as in llama-quantize.",
+    help="Any of llama-quantize's names: q8_0, q6_k, q5_k_m, q4_k_m, iq4_xs, iq3_m, iq2_m, f16 and so on.",
 )
 @click.option(
     "--tensor-type",
@@ -51,7 +51,9 @@ _CONNECT_SECONDS = 10
 )
 @click.option("--pure", is_flag=True, help="One type for every eligible tensor, with no mix.")
 @click.option("--strict", is_flag=True, help="Fail if a tensor must fall back to another type.")
-@click.option("--imatrix", metavar="FILE", type=EXISTING_FILE, help="llama.cpp's importance matrix (GGUF).")
+@click.option(
+    "--imatrix", metavar="FILE", type=EXISTING_FILE, help="llama.cpp's importance matrix (GGUF or .dat)."
+)
 @click.option("--dtype", metavar="T", help="Cast or dequantize to f32, f16 or bf16.")
 @click.option(
     "--compress",

@@ -1,13 +1,50 @@
 """The warnings of a conversion: signs that the result is not what the caller meant."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from apr.conversion.report import TensorReport
 from apr.dtypes import DTYPES
-from apr.errors import some_of
-from apr.planning.plan import LEFT_BY_RECIPE
+from apr.errors import QuantizationError, some_of
+from apr.planning.globs import suggest_glob
+from apr.planning.plan import LEFT_BY_RECIPE, Plan
 from apr.planning.policy import Policy
-from apr.tensors.source import Tensor
+from apr.planning.recipes import needs_importance
+from apr.tensors.source import Source, Tensor
+
+if TYPE_CHECKING:
+    from apr.planning.importance import Importance
+
+
+def check_importance(
+    source: Source, plan: Plan, policy: Policy, importance: "Importance | None", *, demand: bool
+) -> list[str]:
+    """Refuse the lowest types without an importance matrix, as llama-quantize does.
+
+    It is only a warning unless there is a `demand`, and for a model that llama-imatrix could not run.
+    """
+    lacking = [
+        name
+        for name, tensor in source.tensors.items()
+        if plan[name].dtype != tensor.dtype
+        and needs_importance(plan[name].dtype, tensor.role, policy.recipe)
+        and not (tensor.alias or (importance and name in importance.vectors))
+    ]
+    if not lacking:
+        return []
+    problem = f"{plan[lacking[0]].dtype} loses too much without an importance matrix"
+    if not (source.hyperparameters and policy.by_role):
+        return [f"{problem}, and there is none for {some_of(lacking)}"]
+    if importance:
+        problem += f", and this one has no entry for {some_of(lacking)}. Give those a type with --tensor-type"
+    else:
+        problem += (
+            ". Make one with 'llama-imatrix -m model.gguf -f text.txt -o imatrix.gguf', "
+            "and pass it with --imatrix"
+        )
+    if demand:
+        raise QuantizationError(problem)
+    return [problem]
 
 
 def warnings_of(
@@ -23,6 +60,14 @@ def warnings_of(
             f"most weights stay unquantized, since the recipe leaves {some_of([row.name for row in left])}; "
             "--tensor-type gives them a type"
         )
-    every_name = (known_as for name, tensor in mapped.items() for known_as in (name, *tensor.origins))
-    for glob in (*policy.override_globs.unmatched(every_name), *policy.exact.unmatched(opened)):
-        yield f"the pattern {glob!r} matches no tensor"
+    if policy.overrides:
+        names = [known_as for name, tensor in mapped.items() for known_as in (name, *tensor.origins)]
+        yield from (_unmatched(glob, names) for glob in policy.override_globs.unmatched(names))
+    yield from (_unmatched(glob, list(opened)) for glob in policy.exact.unmatched(opened))
+
+
+def _unmatched(glob: str, names: Sequence[str]) -> str:
+    suggestion = suggest_glob(glob, names)
+    return f"the pattern {glob!r} matches no tensor" + (
+        f"; did you mean {suggestion!r}?" if suggestion else ""
+    )

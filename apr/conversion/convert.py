@@ -2,7 +2,7 @@
 
 import time
 
-from apr.conversion.advice import warnings_of
+from apr.conversion.advice import check_importance, warnings_of
 from apr.conversion.describe import describe_model
 from apr.conversion.encode import encode
 from apr.conversion.labels import label_types
@@ -42,8 +42,12 @@ def convert_source(
         mapped = map_tensors(described, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast))
         mapped = target.prepare(mapped)
         plan = plan_types(mapped, policy, target.storable(mapped))
-        encoded = encode(mapped, plan, policy.importance(mapped))
-        encoded = label_types(encoded, mapped, policy, target.naming)
+        importance = policy.importance(mapped)
+        unguided = check_importance(mapped, plan, policy, importance, demand=not dry_run)
+        encoded = encode(mapped, plan, importance)
+        encoded = label_types(
+            encoded, mapped, target.naming, policy.recipe, importance.keys if importance else {}
+        )
     if source.envelope.signed and target.options.protection.signer and not dry_run:
         source.verify(Job(job.threads))  # Or the new signature would vouch for an alteration.
     with located(target.destination_name, only=LimitError):
@@ -58,7 +62,7 @@ def convert_source(
         seconds=0 if dry_run else time.perf_counter() - started,
         tensors=tuple(rows),
         notes=tuple(encoded.notes),
-        warnings=tuple(warnings_of(rows, policy, source.tensors, mapped.tensors)),
+        warnings=(*unguided, *warnings_of(rows, policy, source.tensors, mapped.tensors)),
     )
 
 

@@ -1,23 +1,30 @@
 """Keeping the GGUF keys that describe a model's types true once the types have been chosen."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from apr.constants import GGUF_KEYS_FILE
 from apr.dtypes import GGML_TYPES
-from apr.planning.policy import Policy
-from apr.planning.recipes import RECIPES
+from apr.planning.recipes import RECIPES, Recipe
 from apr.tensors.source import Source, Tensor
 from apr.tensors.target import Naming
 
+if TYPE_CHECKING:
+    from apr.formats.gguf.values import Keys
+
 _QUANTIZATION_VERSION = 2
-_FLOAT_FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32}
+_BELOW_Q4_K = {recipe.base for recipe in RECIPES.values() if recipe.name.startswith(("IQ", "Q3", "Q2", "TQ"))}
 
 
-def label_types(encoded: Source, before: Source, policy: Policy, naming: Naming) -> Source:
-    """A GGUF file gets new labels. Any other format keeps the old keys, marked as out of date."""
+def label_types(
+    encoded: Source, before: Source, naming: Naming, recipe: Recipe | None, extra: "Keys"
+) -> Source:
+    """A GGUF file gets new labels. Any other format keeps the old keys, marked as out of date.
+
+    The `extra` keys are added to the new labels.
+    """
     if GGUF_KEYS_FILE not in encoded.files:
         return encoded
     from apr.formats.gguf.metadata import RETYPED, retyped
@@ -25,11 +32,11 @@ def label_types(encoded: Source, before: Source, policy: Policy, naming: Naming)
     if any(tensor.dtype != before.tensors[name].dtype for name, tensor in encoded.tensors.items()):
         encoded = replace(encoded, metadata=retyped(encoded.metadata))
     if naming is Naming.GGUF and RETYPED in encoded.metadata.custom and encoded.tensors:
-        return _relabelled(encoded, policy)
+        return _relabelled(encoded, recipe, extra)
     return encoded
 
 
-def _relabelled(source: Source, policy: Policy) -> Source:
+def _relabelled(source: Source, recipe: Recipe | None, extra: "Keys") -> Source:
     from apr.formats.gguf.header import KeysFile, read_keys
     from apr.formats.gguf.values import Kind, typed
 
@@ -37,15 +44,9 @@ def _relabelled(source: Source, policy: Policy) -> Source:
     keys = {name: value for name, value in old.items() if not name.startswith("quantize.imatrix.")}
     if "general.architecture" in keys or any(GGML_TYPES[t.dtype].quantized for t in source.tensors.values()):
         keys["general.quantization_version"] = typed(Kind.U32, _QUANTIZATION_VERSION)
-        file_types = _FLOAT_FILE_TYPES | {name: recipe.file_type for name, recipe in RECIPES.items()}
-        label = policy.recipe.name if policy.recipe else _nearest_recipe(source.tensors)
-        if label in file_types:
-            keys["general.file_type"] = typed(Kind.U32, file_types[label])
-    if policy.imatrix:
-        from apr.planning.importance import provenance
-
-        keys |= provenance(os.fspath(policy.imatrix))
-    return replace(source, files={GGUF_KEYS_FILE: KeysFile(keys)})
+        if recipe := recipe or RECIPES.get(_nearest_recipe(source.tensors)):
+            keys["general.file_type"] = typed(Kind.U32, recipe.file_type)
+    return replace(source, files={GGUF_KEYS_FILE: KeysFile(keys | extra)})
 
 
 def _nearest_recipe(tensors: Mapping[str, Tensor]) -> str:
@@ -55,6 +56,7 @@ def _nearest_recipe(tensors: Mapping[str, Tensor]) -> str:
         shares[tensor.dtype] += tensor.elements
     in_layers = {tensor.dtype for name, tensor in tensors.items() if name.startswith("blk.")}
     for base in ("Q4_K", "Q5_K"):
-        if base in shares:
+        if base in shares and not in_layers & _BELOW_Q4_K:
             return f"{base}_M" if in_layers & {"Q6_K", "Q8_0"} else f"{base}_S"
-    return max(in_layers or shares, key=lambda dtype: (shares[dtype], dtype))
+    commonest = max(in_layers or shares, key=lambda dtype: (shares[dtype], dtype))
+    return "Q3_K_M" if commonest == "Q3_K" else commonest

@@ -14,7 +14,7 @@ from apr.container.shards.cleanup import replacing
 from apr.container.streamed import open_streamed
 from apr.container.target import StreamedTarget
 from apr.container.writing import describe, items_of, new_settings
-from apr.conversion.advice import warnings_of
+from apr.conversion.advice import check_importance, warnings_of
 from apr.conversion.convert import convert_source
 from apr.conversion.describe import attachment, describe_model
 from apr.conversion.encode import encode
@@ -64,6 +64,7 @@ class Writer:
         self._custom = dict(self._source.metadata.custom)
         self._tensors: dict[str, Tensor] = {}
         self._rows: list[TensorReport] = []
+        self._warnings: list[str] = []
         self._paths = PathSet()
         self._input_size = 0
         self._lock = threading.RLock()
@@ -108,6 +109,7 @@ class Writer:
             if not self._staging:
                 alone = self._policy.mark_exact(replace(self._source, tensors=tensors))
                 plan = plan_types(alone, self._policy, self._final.types)
+                self._warnings += check_importance(alone, plan, self._policy, None, demand=False)
                 tensors = encode(alone, plan, None).tensors
                 rows = tensor_reports(alone.tensors, tensors, plan, keeps_aliases=True)
             self._append(tensors, {}, size)
@@ -149,7 +151,10 @@ class Writer:
             size=size,
             seconds=time.perf_counter() - self._started,
             tensors=tuple(self._rows),
-            warnings=tuple(warnings_of(self._rows, self._policy, self._tensors, self._tensors)),
+            warnings=(
+                *self._warnings[:1],
+                *warnings_of(self._rows, self._policy, self._tensors, self._tensors),
+            ),
         )
 
     def _attach(self, path: str, data: Data) -> None:

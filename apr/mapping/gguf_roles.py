@@ -1,25 +1,57 @@
 """The role that goes with each of GGUF's standard tensor names."""
 
+import math
 import re
+from functools import cache
 
 from apr.tensors.roles import Role
 from apr.tensors.source import Tensor
 
-_ELEMENTWISE = re.compile(
-    r"(?:norm|token_types|conv1d\w*|shortconv\.conv|rope_freqs|attn_rel_b"
-    r"|time_mix_(?:first|[wvag]\d|decay_w\d|lerp_fused))\.weight$"
-    r"|altup|laurel|per_layer_model_proj|\.patch_embd|\.patch_merger"
+# Weights of two or more dimensions that llama.cpp does not multiply by, or that are too small to save on.
+ELEMENTWISE = "|".join(
+    (
+        r"_norm\.weight|^token_types\.weight$|attn_rel_b\.weight",
+        # convolutions
+        r"ssm_conv1d|shortconv\.conv\.weight|conv2d_spatial\.weight|conv_dw|^a\.conv1d\.",
+        # gates, mixers and routing tables
+        r"ffn_gate_tid2eid\.weight|engram_gate\.weight|altup|laurel|per_layer_model_proj|indexer\.[kq]_proj\.weight",
+        # RWKV
+        r"time_mix_(?:first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight",
+        # vision and audio encoders
+        r"\.position_embd|\.rel_pos|\.patch_embd|\.patch_merger|sam\.(?:pos_embd|neck\.|net_)",
+        r"^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd",
+    )
 )
+_INDEXER = r"indexer\.(?:attn_q_b|attn_k|proj)"
+_INKLING = r"(?:_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
+_ALSO_ELEMENTWISE = {
+    "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_(?:gate|ape)"
+    r"|(?:ssm_[fg]_[ab]|ssm_beta|attn_kv_a_mqa|attn_[kv]_b)\.weight",
+    "inkling2": _INKLING,
+    "inkling2_loop": _INKLING,
+    "kimi-k31": _INDEXER,
+    "limite": r"attn_(?:ve_)?gate\.weight|mudd_",
+    "metis16": r"^depth_mem_|^cont_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
+    "vllm-decision2": r"^decision\.",
+    "xing4_0": r"hc_",
+    "zaya1": r"ffn_router_|cca_conv_grp",
+}
+_SENSITIVE = {"glm5-next": r"attn_q_[ab]|nextn\.eh_proj", "muse-spark": r"ffn_latent|attn_gate\.weight"}
+_LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
-# The first pattern that is found in a name gives its role.
-_ROLES = [
-    (re.compile(pattern), role)
-    for pattern, role in (
-        (r"^output\.weight$", Role.OUTPUT),
-        (r"^token_embd\.weight$", Role.EMBEDDING),
-        (r"position_embd\.weight$", Role.POSITION_EMBEDDING),
+
+@cache
+def _patterns(architecture: str) -> list[tuple[re.Pattern[str], Role]]:
+    """The first pattern that is found in a name gives its role."""
+    patterns = (
+        (ELEMENTWISE, Role.ELEMENTWISE),
+        (_ALSO_ELEMENTWISE.get(architecture), Role.ELEMENTWISE),
+        (r"^position_embd\.weight$", Role.POSITION_EMBEDDING),
         (r"ffn_gate_inp\.weight", Role.ROUTER),
-        (r"attn_(v|qkv|kv_b)\.weight", Role.VALUE),
+        (_SENSITIVE.get(architecture), Role.SENSITIVE),
+        (r"^output\.weight$", Role.OUTPUT),
+        (r"^(?:per_layer_)?token_embd\.weight$", Role.EMBEDDING),
+        (r"attn_(?:v|qkv|qkv_gate|kv_b)\.weight", Role.VALUE),
         (r"attn_k\.weight", Role.KEY),
         (r"attn_q\.weight", Role.QUERY),
         (r"attn_output\.weight", Role.ATTENTION_OUTPUT),
@@ -27,19 +59,16 @@ _ROLES = [
         (r"ffn_gate", Role.FFN_GATE),
         (r"ffn_down", Role.FFN_DOWN),
     )
-]
-_LAYER = re.compile(r"blk\.(\d{1,9})\.")
+    return [(re.compile(pattern), role) for pattern, role in patterns if pattern]
 
 
 def with_role(tensor: Tensor, gguf_name: str, architecture: str) -> Tensor:
     """The tensor with the role and the layer that its name in GGUF implies."""
+    role = Role.ELEMENTWISE
+    # To ggml, a tensor of the shape [1, N] is a vector.
+    if gguf_name.endswith("weight") and math.prod(tensor.shape[:-1]) != 1:
+        found = (role for pattern, role in _patterns(architecture) if pattern.search(gguf_name))
+        role = next(found, Role.MATRIX)
     layer = _LAYER.match(gguf_name)
-    return tensor._replace(
-        role=_role(gguf_name), layer=int(layer[1]) if layer else None, is_expert="_exps." in gguf_name
-    )
-
-
-def _role(name: str) -> Role:
-    if not name.endswith("weight") or _ELEMENTWISE.search(name):
-        return Role.ELEMENTWISE
-    return next((role for pattern, role in _ROLES if pattern.search(name)), Role.MATRIX)
+    is_expert = "_exps." in gguf_name or "_chexps." in gguf_name
+    return tensor._replace(role=role, layer=int(layer[1]) if layer else None, is_expert=is_expert)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from apr.mapping.gguf_roles import ELEMENTWISE
 from apr.tensors.roles import Hyperparameters, Role
 from apr.tensors.source import Tensor
 
@@ -26,11 +27,7 @@ _WEIGHT = re.compile(r"(?:weight|\.experts\.\w*proj)$")
 _NOT_QUANTIZED = {
     Role.POSITION_EMBEDDING: re.compile(r"(?:position_embd|wpe|embed_positions)\.weight$"),
     Role.ROUTER: re.compile(r"(?:ffn_gate_inp|mlp\.gate|moe\.gate|router)\.weight$"),
-    Role.ELEMENTWISE: re.compile(
-        r"(?:norm|token_types|conv1d\w*|shortconv\.conv|rope_freqs|attn_rel_b"
-        r"|time_mix_(?:first|[wvag]\d|decay_w\d|lerp_fused))\.weight$"
-        r"|altup|laurel|per_layer_model_proj|\.patch_embd|\.patch_merger"
-    ),
+    Role.ELEMENTWISE: re.compile(rf"(?:norm|conv1d\w*|rope_freqs)\.weight$|{ELEMENTWISE}"),
 }
 _EXPERT = re.compile(r"\.experts\.(\d{1,9})?|_exps\.")
 

@@ -7,9 +7,10 @@ from apr.tensors.roles import Hyperparameters
 
 
 class Place(NamedTuple):
-    """A tensor is at `position` among the `total` of its role, which is its layer in most models."""
+    """Where a tensor stands among the `total` of its role. In a dense model, both indices are its layer."""
 
     position: int
+    rank: int  # counts tensors, of which a layer with experts has several
     total: int
     model: Hyperparameters
     has_importance: bool
@@ -26,14 +27,51 @@ def first_eighth(place: Place) -> bool:
     return place.position < place.total // 8
 
 
+def first_eighth_of_tensors(place: Place) -> bool:
+    return place.rank < place.total // 8
+
+
+def first_sixteenth(place: Place) -> bool:
+    return place.position < place.total // 16
+
+
+def middle(place: Place) -> bool:
+    """All but the first and last eighths of the layers."""
+    return place.total // 8 <= place.position < 7 * place.total // 8
+
+
 def spread(place: Place) -> bool:
     """The first and last eighths of the layers, and every third layer between them."""
-    last_eighth = place.position >= 7 * place.total // 8
-    return first_eighth(place) or last_eighth or (place.position - place.total // 8) % 3 == 2
+    return not middle(place) or (place.position - place.total // 8) % 3 == 2
 
 
 def weighted(place: Place) -> bool:
     return place.has_importance
+
+
+def unweighted(place: Place) -> bool:
+    return not place.has_importance
+
+
+def grouped_query(place: Place) -> bool:
+    """Four or more heads share each key and value. V is then small, so more bits for it cost little."""
+    return place.model.heads_per_key >= 4
+
+
+def many_experts(place: Place) -> bool:
+    return place.model.experts >= 4
+
+
+def falcon(place: Place) -> bool:
+    return place.model.architecture == "falcon"
+
+
+def not_falcon(place: Place) -> bool:
+    return not falcon(place)
+
+
+def not_mixtral(place: Place) -> bool:
+    return not mixtral(place)
 
 
 def mixtral(place: Place) -> bool:

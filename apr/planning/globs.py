@@ -1,8 +1,10 @@
 """Matching tensors' names against the caller's globs."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import translate
+
+_MOST_COMPARED = 1000
 
 
 class Globs:
@@ -36,3 +38,20 @@ class Globs:
             if name in self._ranks:
                 ranks.add(self._ranks[name])
         return ranks
+
+
+def suggest_glob(pattern: str, names: Sequence[str]) -> str | None:
+    """A glob that matches some of the names, and that a pattern which matches none may have meant.
+
+    llama-quantize takes a regular expression for any part of a name, so that is the usual mistake.
+    """
+    glob = re.sub(r"(?:\\d|\\w|\.|\[[^]]*])[+*]|\\d|\([^)]*\)", "*", pattern.strip("^$")).replace("\\", "")
+    for part in (glob, glob.lower()):
+        for candidate in (part, f"*{part}", f"{part}*", f"*{part}*"):
+            candidate = re.sub(r"\*+", "*", candidate)
+            if candidate != "*" and Globs([candidate]).first_match(names):
+                return candidate
+    import difflib
+
+    in_any_layer = sorted({re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names})[:_MOST_COMPARED]
+    return next(iter(difflib.get_close_matches(glob, in_any_layer, n=1)), None)

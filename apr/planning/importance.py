@@ -1,101 +1,118 @@
-"""llama.cpp's importance matrices: how much each column of each weight matters to the model's output."""
+"""Finding each tensor's entry in an importance matrix: how much each of its columns matters."""
 
 import math
 import os
 from array import array
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from apr.errors import FormatError, located
-from apr.formats.gguf.header import MAGIC, Contents, read_contents
-from apr.formats.gguf.values import Keys, Kind, lookup, typed
+from apr.errors import FormatError, located, some_of
+from apr.formats.gguf.values import Keys, Kind, typed
+from apr.formats.imatrix import Entry, checked_floats, read_imatrix
 from apr.storage.local import LocalFile
+from apr.tensors.data import Data, GroupedData, in_memory
 from apr.tensors.roles import Counterpart, Role
 from apr.tensors.source import Source, Tensor
 
-_SUMS, _COUNTS = ".in_sum2", ".counts"
-_LARGEST_FLOAT32 = 3.4e38
+_FLOAT_SIZE = 4
 
 
-def read_importance(path: str, source: Source) -> dict[str, bytes]:
-    """A float32 for each column, under the names of the source's tensors that have an entry."""
-    importance = {}
-    with _opened(path) as contents:
-        entries = _entries(contents)
+class Importance(NamedTuple):
+    """By tensor, a float32 for each column: one such vector, or one for each matrix of a stack."""
+
+    vectors: dict[str, Data]
+    notes: list[str]
+    keys: Keys  # with which llama-quantize records the matrix that it used
+
+
+def read_importance(path: str, source: Source) -> Importance:
+    vectors, unreached = {}, []
+    with located(path):
+        imatrix = read_imatrix(LocalFile(path, mmap=False, held=False))
         for name, tensor in source.tensors.items():
-            entry, transposed, _ = (
-                Counterpart(name) if name in entries else tensor.counterpart or Counterpart(name)
-            )
+            counterpart = Counterpart(name) if name in imatrix.entries else tensor.counterpart
             # The entry of a transposed weight is for its rows, and blocks do not run that way.
-            if transposed or entry not in entries:
+            if counterpart is None or counterpart.transposed or counterpart.name not in imatrix.entries:
                 continue
-            with located(f"entry {entry!r}"):
-                weights = _mean_squares(*entries[entry])
-                if (len(weights),) == tensor.shape[-1:]:
-                    importance[name] = weights.tobytes()
-                elif tensor.role is not Role.EMBEDDING and entry != "token_embd.weight":
-                    raise FormatError(
-                        f"it has {len(weights):,} columns, but the tensor {name!r} has the shape "
-                        f"{list(tensor.shape)}; use a matrix that was made for this model"
-                    )
-    return importance
-
-
-def provenance(path: str) -> Keys:
-    """The keys with which llama-quantize records the matrix that it used."""
-    with _opened(path) as contents:
-        datasets = lookup(contents.keys, "imatrix.datasets", list, [])
-        name = os.fsencode(os.path.basename(path)).decode(errors="replace")
-        keys = {"file": typed(Kind.STRING, name), "entries_count": typed(Kind.U32, len(_entries(contents)))}
-        if datasets and isinstance(datasets[0], str):
-            keys["dataset"] = typed(Kind.STRING, datasets[0])
-        if chunks := contents.keys.get("imatrix.chunk_count"):
-            keys["chunks_count"] = chunks
-    return {f"quantize.imatrix.{key}": value for key, value in keys.items()}
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[Contents]:
-    with closing(LocalFile(path, mmap=False)) as storage, located(path):
-        if storage.read(0, min(storage.size, len(MAGIC))) != MAGIC:
-            raise FormatError(
-                "expected an importance matrix in GGUF form. llama-imatrix converts the older form: "
-                "llama-imatrix --in-file old.dat -o new.gguf"
-            )
-        yield read_contents(storage)
-
-
-def _entries(contents: Contents) -> dict[str, tuple[Tensor, Tensor]]:
-    tensors = contents.tensors
-    entries = {}
-    for name in tensors:
-        if name.endswith((_SUMS, _COUNTS)):
-            entry = name.rpartition(".")[0]
-            if missing := {entry + _SUMS, entry + _COUNTS} - tensors.keys():
-                raise FormatError(f"it has the tensor {name!r}, but not {missing.pop()!r}")
-            entries[entry] = tensors[entry + _SUMS], tensors[entry + _COUNTS]
-    if not entries:
-        raise FormatError(
-            f"it is no importance matrix, since no tensor ends in {_SUMS}; llama-imatrix makes one"
+            with located(f"entry {counterpart.name!r}"):
+                means = _fitted(imatrix.entries[counterpart.name], name, tensor, counterpart.expert)
+            if means is not None:
+                # A stack's vectors stay in the file: a large mixture of experts has gigabytes of them.
+                vectors[name] = in_memory(means.read()) if means.size == means.group else means
+                unreached += [name] * means.unreached
+        if not vectors:
+            raise FormatError(_why_nothing_matches(source, list(imatrix.entries)))
+    notes = []
+    if unreached:
+        notes.append(
+            f"no token of the importance matrix reached {len(unreached):,} of the experts in "
+            f"{some_of(list(dict.fromkeys(unreached)))}, so all their columns count alike"
         )
-    return entries
+    keys = {
+        "file": typed(Kind.STRING, os.fsencode(os.path.basename(path)).decode(errors="replace")),
+        "entries_count": typed(Kind.U32, len(imatrix.entries)),
+    }
+    if imatrix.dataset is not None:
+        keys["dataset"] = typed(Kind.STRING, imatrix.dataset)
+    if imatrix.chunks and imatrix.chunks in range(1 << 32):
+        keys["chunks_count"] = typed(Kind.U32, imatrix.chunks)
+    return Importance(vectors, notes, {f"quantize.imatrix.{key}": value for key, value in keys.items()})
 
 
-def _mean_squares(sums: Tensor, counts: Tensor) -> "array[float]":
-    """The experts of one tensor have a row of sums each, and are pooled."""
-    if {sums.dtype, counts.dtype} != {"F32"} or not counts.elements or sums.elements % counts.elements:
-        raise FormatError(
-            f"expected F32 sums with a row for each F32 count, found {sums.dtype} {list(sums.shape)} "
-            f"and {counts.dtype} {list(counts.shape)}"
+class _MeanSquares(GroupedData):
+    """The vectors of an entry from `first` on, each divided by its count of tokens."""
+
+    unit = _FLOAT_SIZE
+
+    def __init__(self, sums: Data, columns: int, first: int, counts: Sequence[int]) -> None:
+        self.group = columns * _FLOAT_SIZE
+        self.size = len(counts) * self.group
+        self._sums = sums
+        self._first = first
+        # This also checks every value before any work is done.
+        self._counts = [count if any(self._stored(index)) else 0 for index, count in enumerate(counts)]
+        self.unreached = self._counts.count(0)
+
+    def _stored(self, index: int) -> "array[float]":
+        start = (self._first + index) * self.group
+        with self._sums.borrow(start, start + self.group) as stored:
+            return checked_floats(stored)
+
+    def compute(self, first: int, last: int, out: memoryview) -> None:
+        means = array("f")
+        for index in range(first, last):
+            sums, count = self._stored(index), self._counts[index]
+            means.extend([total / count for total in sums] if count else [1.0] * len(sums))
+        out[:] = means.tobytes()
+
+
+def _fitted(entry: Entry, name: str, tensor: Tensor, expert: int | None) -> _MeanSquares | None:
+    """The entry as vectors for this tensor, or None where llama-quantize ignores it."""
+    length, columns = entry.sums.size // _FLOAT_SIZE, tensor.shape[-1] if tensor.shape else 0
+    vectors = length // columns if columns and not length % columns else 0
+    if vectors and len(entry.counts) in (1, vectors):
+        counts = entry.counts * (vectors // len(entry.counts))
+        if expert is not None and expert < vectors:
+            return _MeanSquares(entry.sums, columns, expert, [counts[expert]])
+        if vectors in (1, math.prod(tensor.shape[:-2])):
+            return _MeanSquares(entry.sums, columns, 0, counts)
+    if tensor.role is Role.EMBEDDING or name == "token_embd.weight":
+        return None
+    parts = f" for each of {len(entry.counts):,} experts" * (len(entry.counts) > 1)
+    raise FormatError(
+        f"it has {length // len(entry.counts):,} columns{parts}, but the tensor {name!r} has the shape "
+        f"{list(tensor.shape)}; use a matrix that was made for this model"
+    )
+
+
+def _why_nothing_matches(source: Source, entries: list[str]) -> str:
+    counterparts = (tensor.counterpart for tensor in source.tensors.values() if tensor.counterpart)
+    if any(counterpart.transposed and counterpart.name in entries for counterpart in counterparts):
+        return (
+            "it applies to no tensor, since the model stores its weights transposed; "
+            "convert to GGUF, or quantize without it"
         )
-    totals, tokens = array("f", sums.data.read()), array("f", counts.data.read())
-    for values in (totals, tokens):
-        if not math.isfinite(sum(values)) or min(values, default=0) < 0:
-            bad = next(value for value in values if not 0 <= value < math.inf)
-            raise FormatError(f"expected finite values that are not negative, found {bad}; make it again")
-    count, columns = sum(int(value + 0.5) for value in tokens), len(totals) // len(tokens)
-    if not count:
-        return array("f", [1.0]) * columns
-    if len(tokens) == 1:
-        return array("f", [total / count for total in totals])
-    return array("f", [min(sum(totals[at::columns]) / count, _LARGEST_FLOAT32) for at in range(columns)])
+    return (
+        f"it matches no tensor: its entries are {some_of(entries)}, and the model's tensors are "
+        f"{some_of(list(source.tensors))}; use a matrix that was made for this model"
+    )

@@ -1,8 +1,9 @@
 """Applying a recipe to a model whose tensors have roles."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
+from apr.dtypes import DTYPES
 from apr.planning.conditions import Place
 from apr.planning.recipes import Recipe
 from apr.tensors.roles import Hyperparameters, Role
@@ -10,6 +11,11 @@ from apr.tensors.source import Tensor
 
 # The layer counts by which llama.cpp recognises a model of 70 billion weights.
 _LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
+
+
+def main_type(recipe: Recipe) -> str:
+    """The one type for all of a model whose tensors have no roles: the type in the recipe's name."""
+    return recipe.experts or (recipe.name if recipe.name in DTYPES else recipe.base)
 
 
 def mix(
@@ -22,7 +28,8 @@ def mix(
     overridden: Container[str],
 ) -> dict[str, str | None]:
     """Each tensor's type before any fallback, or None for a tensor that recipes do not quantize."""
-    types = {name: recipe.base if tensor.role.quantizable else None for name, tensor in tensors.items()}
+    base = (pure and recipe.experts) or recipe.base
+    types = {name: base if tensor.role.quantizable else None for name, tensor in tensors.items()}
     if pure:
         return types
     by_role: dict[Role, list[str]] = defaultdict(list)
@@ -30,25 +37,45 @@ def mix(
         by_role[tensors[name].role].append(name)
 
     for role, names in by_role.items():
+        rules = [rule for rule in recipe.rules if rule.role is role]
         total = len(names) if role is Role.VALUE else model.layers
         # llama.cpp counts the tensors that reach a rule, so one with a type of its own shifts the later ones.
-        for position, name in enumerate(name for name in names if name not in overridden):
-            if model.experts > 1 and role is not Role.VALUE:
-                position = tensors[name].layer or 0  # A layer has several such tensors.
-            place = Place(position, total, model, has_importance)
-            types[name] = next(
-                (rule.dtype for rule in recipe.rules if rule.applies(role, place)), types[name]
-            )
-    if _is_70b(model):
+        for name, rank in (
+            _ranked((name for name in names if name not in overridden), tensors) if rules else ()
+        ):
+            by_layer = model.experts > 1 and role is not Role.VALUE
+            place = Place(tensors[name].layer or 0 if by_layer else rank, rank, total, model, has_importance)
+            types[name] = next((rule.dtype for rule in rules if rule.applies(place)), base)
+    if recipe.experts:
+        types |= {
+            name: recipe.experts for name, tensor in tensors.items() if tensor.is_expert and types[name]
+        }
+    if recipe.finer_values_at_70b and _is_70b(model):
         types |= {name: "Q5_K" for name in by_role[Role.VALUE] if types[name] in ("Q3_K", "Q4_K")}
     # Without an output matrix of its own, a model uses its token embedding as one.
     for name in by_role[Role.OUTPUT] or by_role[Role.EMBEDDING]:
-        types[name] = types[tensors[name].alias or name] = recipe.output
+        types[name] = types[tensors[name].alias or name] = _output_type(tensors[name], model, recipe)
     return types
 
 
+def _ranked(names: Iterable[str], tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, int]]:
+    """Number the tensors as GGUF would hold them, where a layer's experts are one stack."""
+    ranks: dict[object, int] = {}
+    for name in names:
+        tensor = tensors[name]
+        stored_apart = tensor.is_expert and len(tensor.shape) == 2
+        yield name, ranks.setdefault(tensor.layer if stored_apart else name, len(ranks))
+
+
+def _output_type(tensor: Tensor, model: Hyperparameters, recipe: Recipe) -> str:
+    if recipe.quantizes and model.architecture == "falcon":
+        return "Q8_0"
+    if recipe.output == "Q5_K" and not DTYPES["Q5_K"].fits(tensor.shape):
+        return "Q6_K"  # which falls back to Q8_0, as every recipe's output layer does
+    return recipe.output
+
+
 def _is_70b(model: Hyperparameters) -> bool:
-    """Its grouped-query attention makes V small, so more bits for V cost little."""
     if model.architecture == "llama" and (model.heads_per_key == 1 or model.experts == 8):
         return False
     return _LAYERS_OF_70B.get(model.architecture or "") == model.layers

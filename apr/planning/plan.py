@@ -7,10 +7,11 @@ from typing import NamedTuple
 from apr.checkpoints.quantization_config import refuse_foreign_scheme
 from apr.dtypes import DTYPES, KERNEL_FLOATS
 from apr.errors import QuantizationError, UnsupportedError
-from apr.planning.mixing import mix
+from apr.planning.mixing import main_type, mix
 from apr.planning.policy import Policy
 from apr.planning.recipes import FALLBACKS
 from apr.tensors.options import KEEP
+from apr.tensors.roles import Role
 from apr.tensors.source import Source, Tensor
 from apr.tensors.target import Storable
 
@@ -42,13 +43,15 @@ def plan_types(source: Source, policy: Policy, storable: Storable) -> Plan:
             has_importance=policy.imatrix is not None,
             overridden=overrides,
         )
+    main = policy.recipe and main_type(policy.recipe)
     plan: dict[str, Choice] = {}
     for name, tensor in source.tensors.items():
         if tensor.alias:
             plan[name] = plan[tensor.alias]
             continue
-        wanted = overrides.get(name) or by_recipe.get(name, policy.recipe and policy.recipe.base)
-        choice = _choose(tensor, wanted, policy)
+        choice = _choose(tensor, overrides.get(name) or by_recipe.get(name, main), policy, name in overrides)
+        if storable.small_tensors and tensor.role is Role.ELEMENTWISE and _quantizes(tensor, choice.dtype):
+            choice = Choice(tensor.dtype, "llama.cpp needs it as floats", choice.dtype)
         if policy.strict and choice.wanted:
             raise QuantizationError(
                 f"tensor {name!r} would be {choice.dtype}, since {choice.reason}; "
@@ -74,14 +77,14 @@ def _overrides(tensors: Mapping[str, Tensor], policy: Policy) -> dict[str, str]:
     return {name: policy.overrides[glob] for name, glob in globs.items() if glob is not None}
 
 
-def _choose(tensor: Tensor, wanted: str | None, policy: Policy) -> Choice:
+def _choose(tensor: Tensor, wanted: str | None, policy: Policy, overridden: bool) -> Choice:
     stored = DTYPES.get(tensor.dtype)
     asked = bool(wanted or policy.recipe or policy.cast)
     if tensor.exact or wanted == KEEP:
         return Choice(tensor.dtype, ("marked exact" if tensor.exact else "kept as asked") if asked else None)
     if stored is None or not (stored.floating or stored.quantized):
         return Choice(tensor.dtype, ("not floating" if stored else "cannot be decoded") if asked else None)
-    if wanted in KERNEL_FLOATS:
+    if wanted in KERNEL_FLOATS and overridden:
         return Choice(wanted)
     unquantized = tensor.dtype if stored.quantized and policy.recipe else policy.cast or tensor.dtype
     if not (wanted or policy.recipe):
@@ -90,7 +93,7 @@ def _choose(tensor: Tensor, wanted: str | None, policy: Policy) -> Choice:
         return Choice(unquantized, "fewer than two dimensions" if tensor.elements else "empty")
     if wanted is None:
         return Choice(unquantized, LEFT_BY_RECIPE)
-    if tensor.dtype.startswith("F8"):
+    if tensor.dtype.startswith("F8") and wanted not in KERNEL_FLOATS:
         return Choice(tensor.dtype, "fp8 values mean little without their scales")
     if DTYPES[wanted].fits(tensor.shape):
         return Choice(wanted)
@@ -121,10 +124,14 @@ def _float_type(tensor: Tensor, chosen: str, policy: Policy, storable: Storable,
     """The type of a tensor that stays floating, for a runtime that computes with it as it is stored."""
     if len(tensor.shape) < 2 or not tensor.role.quantizable:
         return tensor.dtype if storable.small_tensors == KEEP else storable.small_tensors or chosen
-    unfit = policy.recipe and tensor.shape[-1] % _SHORTEST_BLOCK
+    unfit = policy.recipe and policy.recipe.quantizes and tensor.shape[-1] % _SHORTEST_BLOCK
     if unfit and not (overridden or tensor.exact or policy.cast):
         return storable.unfit_matrices or chosen
     return chosen
+
+
+def _quantizes(tensor: Tensor, dtype: str) -> bool:
+    return dtype != tensor.dtype and DTYPES[dtype].quantized
 
 
 def _loses_scales(old: str, new: str) -> bool:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from apr.dtypes import DTYPES, KERNEL_FLOATS, find_dtype, float_dtype
 from apr.planning.globs import Globs
@@ -10,6 +11,9 @@ from apr.planning.recipes import Recipe, find_recipe
 from apr.tensors.options import KEEP, Path, SaveOptions, mapping_option
 from apr.tensors.source import Source
 from apr.tensors.target import Storable
+
+if TYPE_CHECKING:
+    from apr.planning.importance import Importance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +71,7 @@ class Policy:
             },
         )
 
-    def importance(self, source: Source) -> Mapping[str, bytes] | None:
-        """The importance matrix's weights for the source's tensors, or None without one."""
+    def importance(self, source: Source) -> "Importance | None":
         if self.imatrix is None:
             return None
         from apr.planning.importance import read_importance

@@ -5,12 +5,17 @@ import math
 from apr.dtypes import DTYPES
 from apr.errors import QuantizationError, located
 from apr.quant.recode import recode
-from apr.tensors.data import GroupedData
+from apr.tensors.data import Data, GroupedData
 from apr.tensors.source import Tensor
 
+_FLOAT_SIZE = 4
 
-def recoded(tensor: Tensor, dtype: str, place: str, importance: bytes | None = None) -> Tensor:
-    """`tensor` in another type. `place` starts error messages; `importance` is a float32 for each column."""
+
+def recoded(tensor: Tensor, dtype: str, place: str, importance: Data | None = None) -> Tensor:
+    """`tensor` in another type. `place` starts error messages.
+
+    `importance` is a float32 for each column: one such vector, or one for each matrix of a stack.
+    """
     if dtype == tensor.dtype:
         return tensor
     with located(place):
@@ -18,7 +23,7 @@ def recoded(tensor: Tensor, dtype: str, place: str, importance: bytes | None = N
 
 
 class RecodedData(GroupedData):
-    def __init__(self, tensor: Tensor, dtype: str, place: str, importance: bytes | None) -> None:
+    def __init__(self, tensor: Tensor, dtype: str, place: str, importance: Data | None) -> None:
         self._tensor = tensor
         self._from = tensor.decodable_type()
         self._to = DTYPES[dtype]
@@ -38,7 +43,19 @@ class RecodedData(GroupedData):
             self._tensor.data.expect(first * self._source_group, last * self._source_group)
 
     def compute(self, first: int, last: int, out: memoryview) -> None:
-        importance = memoryview(self._importance) if self._importance else None
+        if self._importance is None:
+            self._recode(first, last, out, None)
+            return
+        vector_size = _FLOAT_SIZE * self._group_length
+        rows_each = self.size // self.group // (self._importance.size // vector_size)
+        for matrix in range(first // rows_each, -(-last // rows_each)):
+            start, stop = max(first, matrix * rows_each), min(last, (matrix + 1) * rows_each)
+            with self._importance.borrow(matrix * vector_size, (matrix + 1) * vector_size) as vector:
+                self._recode(
+                    start, stop, out[(start - first) * self.group : (stop - first) * self.group], vector
+                )
+
+    def _recode(self, first: int, last: int, out: memoryview, importance: memoryview | None) -> None:
         shape, position = self._tensor.shape, first * self._group_length
         with self._tensor.data.borrow(first * self._source_group, last * self._source_group) as values:
             try:

@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 
@@ -6,20 +8,32 @@ from apr.mapping.roles import assign_roles
 from apr.planning.importance import read_importance
 from apr.tensors.data import in_memory
 from apr.tensors.source import Source, Tensor
-from tests.tiny import Gguf, decoder, write_folder, write_imatrix
+from tests.tiny import Gguf, decoder, write_folder, write_gguf, write_imatrix
 
 UP = "blk.0.ffn_up.weight"
 
 
+def vectors(path, names, shape=(3, 3)):
+    tensors = dict.fromkeys(names, Tensor("F32", shape, in_memory(bytes(4 * np.prod(shape)))))
+    found = read_importance(str(path), assign_roles(Source(name="m", format="test", tensors=tensors)))
+    return {name: np.frombuffer(data.read(), np.float32).tolist() for name, data in found.vectors.items()}
+
+
 @pytest.fixture
 def read(tmp_path):
-    def run(entries, *names):
-        tensors = dict.fromkeys(names, Tensor("F32", (3, 3), in_memory(bytes(36))))
-        path = write_imatrix(tmp_path / "imatrix.gguf", entries)
-        found = read_importance(str(path), assign_roles(Source(name="m", format="test", tensors=tensors)))
-        return {name: np.frombuffer(weights, np.float32).tolist() for name, weights in found.items()}
+    return lambda entries, *names, **shape: vectors(
+        write_imatrix(tmp_path / "imatrix.gguf", entries), names, **shape
+    )
 
-    return run
+
+def dat(entries, trailer=b""):
+    """The older form, of (calls, sums) by name."""
+    parts = [struct.pack("<i", len(entries))]
+    for name, (calls, sums) in entries.items():
+        parts.append(
+            struct.pack(f"<i{len(name)}sii{len(sums)}f", len(name), name.encode(), calls, len(sums), *sums)
+        )
+    return b"".join(parts) + trailer
 
 
 def test_entries_go_by_the_sources_names_but_never_to_a_conv1d(read):
@@ -32,12 +46,45 @@ def test_a_count_of_zero_weighs_all_alike(read):
     assert read({UP: ([0, 0, 0], [0])}, UP) == {UP: [1, 1, 1]}
 
 
-def test_experts_are_pooled(read):
-    assert read({UP: ([[1, 2, 3], [3, 6, 9]], [[1], [3]])}, UP) == {UP: [1, 2, 3]}
+def test_each_matrix_of_a_stack_has_its_own_vector(read):
+    experts = {UP: ([[1, 2, 3], [3, 6, 9], [0, 0, 0]], [[1], [3], [0]])}
+    assert read(experts, UP, shape=(3, 2, 3)) == {UP: [1, 2, 3, 1, 2, 3, 1, 1, 1]}
+    attention_heads = {UP: ([[2, 4, 6], [8, 6, 4]], [2])}  # All heads see every token, so there is one count.
+    assert read(attention_heads, UP, shape=(2, 5, 3)) == {UP: [1, 2, 3, 4, 3, 2]}
+    for shape in ((3, 3), (2, 3, 3)):
+        with pytest.raises(apr.FormatError, match="3 columns for each of 3 experts"):
+            read(experts, UP, shape=shape)
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_each_expert_is_quantized_with_its_own_vector(tmp_path, rows):
+    name, generator = "blk.0.ffn_up_exps.weight", np.random.default_rng(0)
+    stack, importance = generator.standard_normal((3, rows, 256), "f4"), generator.lognormal(0, 2, (3, 256))
+    imatrix = write_imatrix(
+        tmp_path / "imatrix.gguf", {name: (importance * [[4], [0], [1]], [[4], [0], [1]])}
+    )
+    source = write_gguf(tmp_path / "in.gguf", {name: stack}, architecture="llama")
+    report = apr.convert(source, tmp_path / "out.gguf", quantize="q4_k_s", imatrix=imatrix)
+    importance[1] = 1
+    for stored, values, weights in zip(
+        Gguf(tmp_path / "out.gguf").tensors[name], stack, importance, strict=True
+    ):
+        np.testing.assert_array_equal(
+            stored, apr.quantize(values, "q4_k", importance=weights.astype("f4")).data
+        )
+    assert any("no token" in note and "reached 1 of the experts" in note for note in report.notes)
+
+
+def test_a_matrix_that_matches_nothing_is_an_error(read):
+    with pytest.raises(apr.FormatError, match=r"matches no tensor.*'blk\.0\.ffn_up\.weight'.*'other'"):
+        read({UP: ([1, 1, 1], [1])}, "other")
+    with pytest.raises(apr.FormatError, match="transposed"):
+        read({UP: ([1, 1, 1], [1])}, "h.0.mlp.c_fc.weight")
 
 
 def test_a_wrong_length_is_ignored_only_for_the_embeddings(read):
-    assert read({"token_embd.weight": ([1, 2], [1])}, "token_embd.weight") == {}
+    entries = {"token_embd.weight": ([1, 2], [1]), UP: ([1, 1, 1], [1])}
+    assert list(read(entries, *entries)) == [UP]
     with pytest.raises(apr.FormatError, match=r"imatrix\.gguf.*ffn_up.*2 columns.*\[3, 3\]"):
         read({UP: ([1, 2], [1])}, UP)
 
@@ -58,10 +105,19 @@ def test_malformed_matrices(read, entries, message):
         read(entries, UP)
 
 
-def test_the_older_form_names_the_remedy(tmp_path):
-    (tmp_path / "imatrix.dat").write_bytes(b"\x01\0\0\0" * 20)
-    with pytest.raises(apr.FormatError, match="--in-file"):
-        read_importance(str(tmp_path / "imatrix.dat"), Source(name="m", format="test"))
+@pytest.mark.parametrize("trailer", [b"", struct.pack("<i", 7), struct.pack("<ii4s", 7, 4, b"text")])
+def test_the_older_form(tmp_path, trailer):
+    path = tmp_path / "imatrix.dat"
+    path.write_bytes(dat({UP: (2, [2, 4, 6, 0, 0, 0])}, trailer))
+    assert vectors(path, [UP], (2, 3, 3)) == {UP: [1, 2, 3, 1, 1, 1]}
+
+
+def test_a_damaged_file_of_the_older_form(tmp_path):
+    whole, path = dat({UP: (2, [2, 4, 6])}), tmp_path / "imatrix.dat"
+    for content in (*(whole[:size] for size in range(len(whole))), b"\xff" * 64, b"some text " * 9):
+        path.write_bytes(content)
+        with pytest.raises(apr.FormatError, match="no importance matrix"):
+            vectors(path, [UP])
 
 
 @pytest.mark.parametrize("recipe", ["q4_0", "q4_k_m"])

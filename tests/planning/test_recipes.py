@@ -50,8 +50,8 @@ def test_names():
         "Q6_K",
         "Q4_K_S",
     ]
-    with pytest.raises(ValueError, match=r"q4_0.*q4_k_m.*not 'q3_k_m'"):
-        find_recipe("q3_k_m")
+    with pytest.raises(ValueError, match=r"q4_k_m.*q4_0.*copy, not 'iq3'"):
+        find_recipe("iq3")
 
 
 @pytest.mark.parametrize("naming", NAMINGS)
