@@ -19,6 +19,7 @@ from apr.cli.reading import (
     read_password,
     reading_flags,
 )
+from apr.cli.settings import parse_setting
 from apr.conversion.convert import convert_source
 from apr.conversion.report import Report, summary
 from apr.conversion.targets import LAYOUTS, format_of
@@ -53,6 +54,13 @@ _CONNECT_SECONDS = 10
 @click.option("--strict", is_flag=True, help="Fail if a tensor must fall back to another type.")
 @click.option(
     "--imatrix", metavar="FILE", type=EXISTING_FILE, help="llama.cpp's importance matrix (GGUF or .dat)."
+)
+@click.option(
+    "--set",
+    "settings",
+    metavar="KEY=JSON",
+    multiple=True,
+    help="Set a GGUF key, or one of your own. Repeatable.",
 )
 @click.option("--dtype", metavar="T", help="Cast or dequantize to f32, f16 or bf16.")
 @click.option(
@@ -95,6 +103,7 @@ def convert(
     *,
     reading: Reading,
     tensor_type: tuple[str, ...],
+    settings: tuple[str, ...],
     recipient: tuple[str, ...],
     encrypt: bool,
     new_password_file: str | None,
@@ -114,6 +123,7 @@ def convert(
     options = cast(SaveOptions, same_name)
     options |= {
         "tensor_types": _tensor_types(tensor_type),
+        "metadata": dict(map(parse_setting, settings)) or None,
         "recipients": recipient or None,
         "sync": not no_sync,
     }

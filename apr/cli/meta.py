@@ -8,10 +8,10 @@ import click
 from apr.cli.editing import Editing, editing_flags
 from apr.cli.output import say_json
 from apr.cli.reading import Reading, json_flag, reading_flags
+from apr.cli.settings import as_utf8, parse_setting
 from apr.errors import AprError, FormatError
 from apr.metadata.core import Metadata
 from apr.metadata.paths import Place, assign, find
-from apr.metadata.values import parse_json
 
 
 @click.command(short_help="Print or change a model's metadata.")
@@ -48,7 +48,7 @@ def meta(
         return
     if key is not None:
         raise click.UsageError("give a KEY to print, or --set and --unset, not both")
-    values = [_parse_setting(setting) for setting in settings]
+    values = [parse_setting(setting) for setting in settings]
 
     def change(metadata: Metadata) -> Metadata:
         mapping = metadata.to_dict()
@@ -65,23 +65,8 @@ def meta(
     editing.apply(path, reading, change, as_json=as_json)
 
 
-def _as_utf8(argument: str) -> str:
-    """Under an ASCII locale, Python hands over the bytes of other letters as surrogates."""
-    return argument.encode(errors="surrogateescape").decode()
-
-
 def _existing(mapping: dict[str, Any], key: str, path: str) -> Place:
-    place = find(mapping, _as_utf8(key))
+    place = find(mapping, as_utf8(key))
     if place is None:
         raise AprError(f"{path}: its metadata has no key {key!r}")
     return place
-
-
-def _parse_setting(setting: str) -> tuple[str, Any]:
-    key, equals, text = _as_utf8(setting).partition("=")
-    if not (key and equals):
-        raise click.UsageError(f"--set takes KEY=JSON, not {setting!r}")
-    try:
-        return key, parse_json(text, f"the value of {key}")
-    except FormatError as error:
-        raise ValueError(f"""{error}. A string needs quotes, as in --set '{key}="text"'""") from None

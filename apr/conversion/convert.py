@@ -45,9 +45,7 @@ def convert_source(
         importance = policy.importance(mapped)
         unguided = check_importance(mapped, plan, policy, importance, demand=not dry_run)
         encoded = encode(mapped, plan, importance)
-        encoded = label_types(
-            encoded, mapped, target.naming, policy.recipe, importance.keys if importance else {}
-        )
+        encoded = label_types(encoded, mapped, target.naming, policy, importance)
     if source.envelope.signed and target.options.protection.signer and not dry_run:
         source.verify(Job(job.threads))  # Or the new signature would vouch for an alteration.
     with located(target.destination_name, only=LimitError):

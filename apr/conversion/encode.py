@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from apr.dtypes import DTYPES
 from apr.errors import some_of
-from apr.planning.plan import Plan
+from apr.planning.plan import Check, Plan
+from apr.tensors.finite import checked_finite
 from apr.tensors.recoded import recoded
 from apr.tensors.source import Source, Tensor
 
@@ -17,20 +18,18 @@ def encode(source: Source, plan: Plan, importance: "Importance | None") -> Sourc
     tensors: dict[str, Tensor] = {}
     unweighted = []
     for name, tensor in source.tensors.items():
-        dtype, weights = plan[name].dtype, None
+        choice, weights, place = plan[name], None, f"{source.name}: tensor {name!r}"
         if tensor.alias:
             tensors[name] = tensors[tensor.alias]._replace(alias=tensor.alias)
             continue
-        if importance is not None and dtype != tensor.dtype and _takes_importance(dtype):
+        if importance and choice.dtype != tensor.dtype and DTYPES[choice.dtype].weighted:
             weights = importance.vectors.get(name)
             if weights is None:
                 unweighted.append(name)
-        tensors[name] = recoded(tensor, dtype, f"{source.name}: tensor {name!r}", weights)
+        tensors[name] = recoded(tensor, choice.dtype, place, weights)
+        if choice.check is not Check.NOTHING:
+            tensors[name] = checked_finite(tensors[name], place, allow_infinity=choice.check is Check.NAN)
     source = replace(source, tensors=tensors).noting(*(importance.notes if importance else ()))
     if unweighted:
         return source.noting(f"the importance matrix has no entry for {some_of(unweighted)}")
     return source
-
-
-def _takes_importance(dtype: str) -> bool:
-    return DTYPES[dtype].weighted

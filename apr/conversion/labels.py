@@ -7,24 +7,22 @@ from typing import TYPE_CHECKING
 
 from apr.constants import GGUF_KEYS_FILE
 from apr.dtypes import GGML_TYPES
-from apr.planning.recipes import RECIPES, Recipe
+from apr.planning.policy import Policy
+from apr.planning.recipes import RECIPES
 from apr.tensors.source import Source, Tensor
 from apr.tensors.target import Naming
 
 if TYPE_CHECKING:
-    from apr.formats.gguf.values import Keys
+    from apr.planning.importance import Importance
 
 _QUANTIZATION_VERSION = 2
 _BELOW_Q4_K = {recipe.base for recipe in RECIPES.values() if recipe.name.startswith(("IQ", "Q3", "Q2", "TQ"))}
 
 
 def label_types(
-    encoded: Source, before: Source, naming: Naming, recipe: Recipe | None, extra: "Keys"
+    encoded: Source, before: Source, naming: Naming, policy: Policy, importance: "Importance | None"
 ) -> Source:
-    """A GGUF file gets new labels. Any other format keeps the old keys, marked as out of date.
-
-    The `extra` keys are added to the new labels.
-    """
+    """A GGUF file gets new labels. Any other format keeps the old keys, marked as out of date."""
     if GGUF_KEYS_FILE not in encoded.files:
         return encoded
     from apr.formats.gguf.metadata import RETYPED, retyped
@@ -32,11 +30,11 @@ def label_types(
     if any(tensor.dtype != before.tensors[name].dtype for name, tensor in encoded.tensors.items()):
         encoded = replace(encoded, metadata=retyped(encoded.metadata))
     if naming is Naming.GGUF and RETYPED in encoded.metadata.custom and encoded.tensors:
-        return _relabelled(encoded, recipe, extra)
+        return _relabelled(encoded, policy, importance)
     return encoded
 
 
-def _relabelled(source: Source, recipe: Recipe | None, extra: "Keys") -> Source:
+def _relabelled(source: Source, policy: Policy, importance: "Importance | None") -> Source:
     from apr.formats.gguf.header import KeysFile, read_keys
     from apr.formats.gguf.values import Kind, typed
 
@@ -44,9 +42,11 @@ def _relabelled(source: Source, recipe: Recipe | None, extra: "Keys") -> Source:
     keys = {name: value for name, value in old.items() if not name.startswith("quantize.imatrix.")}
     if "general.architecture" in keys or any(GGML_TYPES[t.dtype].quantized for t in source.tensors.values()):
         keys["general.quantization_version"] = typed(Kind.U32, _QUANTIZATION_VERSION)
-        if recipe := recipe or RECIPES.get(_nearest_recipe(source.tensors)):
+        if recipe := policy.recipe or RECIPES.get(_nearest_recipe(source.tensors)):
             keys["general.file_type"] = typed(Kind.U32, recipe.file_type)
-    return replace(source, files={GGUF_KEYS_FILE: KeysFile(keys | extra)})
+    keys |= importance.keys if importance else {}
+    keys |= {name: value for name, value in old.items() if name in policy.own_keys}
+    return replace(source, files={GGUF_KEYS_FILE: KeysFile(keys)})
 
 
 def _nearest_recipe(tensors: Mapping[str, Tensor]) -> str:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import NamedTuple
 
 from apr.checkpoints.quantization_config import refuse_foreign_scheme
@@ -16,7 +17,16 @@ from apr.tensors.source import Source, Tensor
 from apr.tensors.target import Storable
 
 LEFT_BY_RECIPE = "the recipe leaves it, as llama-quantize does"
+_KEPT = "kept as asked"
 _SHORTEST_BLOCK = 32
+
+
+class Check(Enum):
+    """What to refuse in a tensor that a quantizing job does not quantize. The encoders check the others."""
+
+    NOTHING = auto()
+    NAN = auto()
+    NAN_AND_INFINITY = auto()
 
 
 class Choice(NamedTuple):
@@ -25,6 +35,7 @@ class Choice(NamedTuple):
     dtype: str
     reason: str | None = None
     wanted: str | None = None
+    check: Check = Check.NOTHING
 
 
 Plan = Mapping[str, Choice]
@@ -49,23 +60,42 @@ def plan_types(source: Source, policy: Policy, storable: Storable) -> Plan:
         if tensor.alias:
             plan[name] = plan[tensor.alias]
             continue
-        choice = _choose(tensor, overrides.get(name) or by_recipe.get(name, main), policy, name in overrides)
-        if storable.small_tensors and tensor.role is Role.ELEMENTWISE and _quantizes(tensor, choice.dtype):
-            choice = Choice(tensor.dtype, "llama.cpp needs it as floats", choice.dtype)
-        if policy.strict and choice.wanted:
-            raise QuantizationError(
-                f"tensor {name!r} would be {choice.dtype}, since {choice.reason}; "
-                "give it a type of its own, or do without strict"
-            )
-        if not storable.holds(choice.dtype):
-            choice = _substitute(name, tensor, choice, policy, storable)
-        if storable.small_tensors and choice.dtype in DTYPES and DTYPES[choice.dtype].floating:
-            dtype = _float_type(tensor, choice.dtype, policy, storable, overridden=name in overrides)
-            choice = choice._replace(dtype=dtype)
-        plan[name] = choice
+        overridden = name in overrides
+        choice = _choose(tensor, overrides.get(name) or by_recipe.get(name, main), policy, overridden)
+        plan[name] = _for_target(name, tensor, choice, policy, storable, overridden)
     if policy.recipe or any(_loses_scales(source.tensors[name].dtype, plan[name].dtype) for name in plan):
         refuse_foreign_scheme(source)
+    if policy.quantizes:
+        return {name: _checked(source.tensors[name], choice, storable) for name, choice in plan.items()}
     return plan
+
+
+def _for_target(
+    name: str, tensor: Tensor, choice: Choice, policy: Policy, storable: Storable, overridden: bool
+) -> Choice:
+    if storable.small_tensors and tensor.role is Role.ELEMENTWISE and _quantizes(tensor, choice.dtype):
+        choice = Choice(tensor.dtype, "llama.cpp needs it as floats", choice.dtype)
+    if policy.strict and choice.wanted:
+        raise QuantizationError(
+            f"tensor {name!r} would be {choice.dtype}, since {choice.reason}; "
+            "give it a type of its own, or do without strict"
+        )
+    if not storable.holds(choice.dtype):
+        choice = _substitute(name, tensor, choice, policy, storable)
+    if storable.small_tensors and choice.dtype in DTYPES and DTYPES[choice.dtype].floating:
+        return choice._replace(
+            dtype=_float_type(tensor, choice.dtype, policy, storable, overridden=overridden)
+        )
+    return choice
+
+
+def _checked(tensor: Tensor, choice: Choice, storable: Storable) -> Choice:
+    dtype = DTYPES.get(choice.dtype)
+    if dtype is None or not (dtype.floating or dtype.quantized) or _quantizes(tensor, choice.dtype):
+        return choice
+    if storable.small_tensors:  # llama.cpp will run it.
+        return choice._replace(check=Check.NAN_AND_INFINITY)
+    return choice if tensor.exact or choice.reason == _KEPT else choice._replace(check=Check.NAN)
 
 
 def _overrides(tensors: Mapping[str, Tensor], policy: Policy) -> dict[str, str]:
@@ -81,7 +111,7 @@ def _choose(tensor: Tensor, wanted: str | None, policy: Policy, overridden: bool
     stored = DTYPES.get(tensor.dtype)
     asked = bool(wanted or policy.recipe or policy.cast)
     if tensor.exact or wanted == KEEP:
-        return Choice(tensor.dtype, ("marked exact" if tensor.exact else "kept as asked") if asked else None)
+        return Choice(tensor.dtype, ("marked exact" if tensor.exact else _KEPT) if asked else None)
     if stored is None or not (stored.floating or stored.quantized):
         return Choice(tensor.dtype, ("not floating" if stored else "cannot be decoded") if asked else None)
     if wanted in KERNEL_FLOATS and overridden:

@@ -26,12 +26,13 @@ class Policy:
     pure: bool
     strict: bool
     imatrix: Path | None
+    own_keys: frozenset[str]  # those that the caller sets, so a recipe's labels do not replace them
     by_role: bool  # or else the recipe's main type is for every matrix
 
     @classmethod
     def of(cls, options: SaveOptions, *, by_role: bool = True) -> "Policy":
         quantize, dtype, exact = options.get("quantize"), options.get("dtype"), options.get("exact") or ()
-        overrides = parse_overrides(options)
+        overrides, metadata = parse_overrides(options), options.get("metadata")
         if options.get("imatrix") is not None and quantize is None and not overrides:
             raise ValueError("imatrix guides quantizing, so it needs quantize")
         return cls(
@@ -43,12 +44,13 @@ class Policy:
             pure=bool(options.get("pure")),
             strict=bool(options.get("strict")),
             imatrix=options.get("imatrix"),
+            own_keys=frozenset(metadata if isinstance(metadata, Mapping) else ()),
             by_role=by_role,
         )
 
     @property
     def quantizes(self) -> bool:
-        return self.recipe is not None or self.imatrix is not None
+        return self.recipe is not None or not {*self.overrides.values()} <= {*KERNEL_FLOATS, KEEP}
 
     def check_storable(self, storable: Storable) -> None:
         """Refuse a type that the caller named and the format lacks."""
@@ -72,7 +74,7 @@ class Policy:
         )
 
     def importance(self, source: Source) -> "Importance | None":
-        if self.imatrix is None:
+        if self.imatrix is None or not self.quantizes:
             return None
         from apr.planning.importance import read_importance
 

@@ -191,6 +191,7 @@ _ALL = (
     # llama-quantize has no recipe for these types.
     _recipe("MXFP4", "MXFP4", 38),
     _recipe("NVFP4", "NVFP4", 39),
+    Recipe("F8_E4M3", "F8_E4M3", 42, output="Q8_0"),
 )
 RECIPES = {recipe.name: recipe for recipe in _ALL}
 

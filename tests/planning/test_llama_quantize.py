@@ -118,7 +118,7 @@ def test_every_recipe_gives_the_same_types_and_demands_importance_alike(tmp_path
     ones = {name: np.ones((*shape[:-2], shape[-1]), np.float32) for name, shape in shapes.items()}
     imatrix = write_imatrix(tmp_path / "imatrix.gguf", {name: (sums, [1]) for name, sums in ones.items()})
     source = open_source(path, Access())
-    for recipe in RECIPES.keys() - {"MXFP4", "NVFP4", *MODELS[model].get("skip", ())}:
+    for recipe in RECIPES.keys() - {"MXFP4", "NVFP4", "F8_E4M3", *MODELS[model].get("skip", ())}:
         depends_on_importance = recipe in ("Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS", "IQ3_XXS")
         for pure, weighted in [(False, False), (True, False), *[(False, True)] * depends_on_importance]:
             types, demands = llamacpp.planned_types(path, recipe, pure=pure, importance=weighted and ones)

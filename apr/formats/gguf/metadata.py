@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from apr.constants import KIB, MAX_METADATA_SIZE, MAX_NAME_BYTES, MIB
-from apr.errors import check_limit, located
+from apr.errors import FormatError, check_limit, located
 from apr.formats.gguf.split import SPLIT_COUNT
-from apr.formats.gguf.values import Keys, Kind, inferred, lookup, typed
+from apr.formats.gguf.values import Keys, Kind, Value, inferred, lookup, typed
 from apr.metadata.clock import as_iso
 from apr.metadata.core import Metadata
 from apr.metadata.values import check_stored, parse_json
@@ -72,19 +72,23 @@ def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
     rest.pop("aprender_version", None)
     if rest.get("model_card", {}).get("created_at") == as_iso(rest.pop("created_at", "")) != "":
         rest["model_card"]["created_at"] = ""
-    values = rest.pop("custom", {}) | {
-        name: rest.pop(field) for field, name in _FIELDS.items() if field in rest
-    }
+    values = {name: rest.pop(field) for field, name in _FIELDS.items() if field in rest} | rest.pop(
+        "custom", {}
+    )
     values.pop(RETYPED, None)
     result = {name: value for name, value in keys.items() if name != _REST}
     architecture = lookup(keys, "general.architecture", str, None)
+    runs = f"{architecture}.block_count" in keys
     for name, value in sorted(values.items()):
         old = result.get(name)
         if old and repr(old.decode()) == repr(value):  # As text, NaN equals itself and 1 is not True.
             continue
         if old is None and type(value) is float and name.partition(".")[0] == architecture:
             old = typed(Kind.F32, 0.0)  # llama.cpp refuses an f64 there.
-        if _can_be_key(name) and (new := inferred(value, old)):
+        new = inferred(value, old)
+        if old and value is not None and name.partition(".")[0] in (architecture, "tokenizer") and runs:
+            _check_same_kind(name, old, new, value)
+        if _can_be_key(name) and new:
             result[name] = new
         else:
             result.pop(name, None)  # Or llama.cpp would go on reading the old value.
@@ -99,6 +103,14 @@ def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
         result[_REST] = typed(Kind.STRING, json.dumps(rest, ensure_ascii=False, sort_keys=True))
         _check_rest(result)
     return result
+
+
+def _check_same_kind(name: str, old: Value, new: Value | None, value: object) -> None:
+    """llama.cpp refuses a model in which a key has another type. A count may become an array of counts."""
+    if old.length != 0 and (new is None or new.kind is not old.kind):
+        raise FormatError(
+            f"the key {name!r} has the type {old.kind.name.lower()}, which cannot hold {value!r:.60}"
+        )
 
 
 def _can_be_key(name: str) -> bool:

@@ -1,0 +1,126 @@
+"""What the plan refuses, and what it says."""
+
+import numpy as np
+import pytest
+
+import apr
+from tests.tiny import Gguf, decoder, write_folder, write_gguf, write_imatrix
+
+MATRIX = np.ones((32, 256), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "shape"),
+    [
+        ("t5", "enc.blk.0.attn_rel_b.weight", (32, 256)),
+        ("clip", "v.position_embd.weight", (32, 256)),
+        ("clip", "v.patch_embd.weight", (2, 3, 32, 32)),
+        ("bert", "cls.output.weight", (1, 256)),
+        ("gpt-oss", "blk.0.ffn_up_exps.bias", (4, 256)),
+        ("limite", "blk.0.attn_gate.weight", (32, 256)),
+    ],
+)
+@pytest.mark.parametrize("destination", ["out.gguf", "out.apr"])
+def test_what_llama_cpp_needs_as_floats_stays_so(tmp_path, architecture, name, shape, destination):
+    tensors = {name: np.ones(shape, np.float32), "enc.blk.0.ffn_up.weight": np.ones((999, 256), np.float32)}
+    source = write_gguf(tmp_path / "in.gguf", tensors, architecture=architecture)
+    report = apr.convert(source, tmp_path / destination, quantize="q8_0")
+    assert [row.dtype for row in report.tensors] == ["F32", "Q8_0"]
+    report = apr.convert(source, tmp_path / "out.gguf", tensor_types={"*": "q8_0"})
+    assert [(row.dtype, row.reason) for row in report.tensors] == [
+        ("F32", "llama.cpp needs it as floats"),
+        ("Q8_0", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    "options", [{"quantize": "q8_0"}, {"quantize": "f16"}, {"tensor_types": {"*up*": "q4_0"}}]
+)
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.mlp.down_proj.weight"])
+@pytest.mark.parametrize(
+    ("destination", "value"), [("m.gguf", np.nan), ("m.gguf", -np.inf), ("m.apr", np.nan)]
+)
+def test_a_tensor_that_stays_floating_is_checked(tmp_path, options, name, destination, value):
+    config, weights = decoder(inner=72)
+    weights[name].flat[5] = value
+    folder = write_folder(tmp_path / "model", config, weights)
+    with pytest.raises(apr.QuantizationError, match=r"(norm|down).*element 5 is NaN"):
+        apr.convert(folder, tmp_path / destination, **options)
+    assert not (tmp_path / destination).exists()
+
+
+def test_an_apr_file_may_hold_masks_and_what_is_kept_on_purpose():
+    odd = np.array([1, np.nan], np.float32)
+    model = {"w": MATRIX, "mask": np.array([0, -np.inf], np.float32), "exact": odd, "kept": odd.copy()}
+    loaded = apr.load_from_bytes(
+        apr.save_to_bytes(model, quantize="q8_0", exact="exact", tensor_types={"kept": "keep"})
+    )
+    for name in ("mask", "exact", "kept"):
+        np.testing.assert_array_equal(loaded[name], model[name])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "suggestion"),
+    [
+        ("attn_v", "*attn_v*"),
+        ("ffn_down.weight", "*ffn_down.weight"),
+        (r"blk\.\d+\.attn_q", "blk.*.attn_q*"),
+        (r"^blk\.[0-9]+\.ffn_.*$", "blk.*.ffn_*"),
+        ("TOKEN_EMBD", "token_embd*"),
+        ("blk.*.atn_k.weight", "blk.*.attn_k.weight"),
+    ],
+)
+def test_a_pattern_that_matches_nothing_gets_one_that_would(tmp_path, pattern, suggestion):
+    folder = write_folder(tmp_path / "model", *decoder())
+    with pytest.warns(UserWarning, match="matches no tensor"):
+        report = apr.convert(folder, tmp_path / "m.gguf", tensor_types={pattern: "q8_0"})
+    assert report.warnings[0].endswith(f"did you mean {suggestion!r}?")
+    assert "Q8_0" in {
+        row.dtype
+        for row in apr.convert(folder, tmp_path / "m.gguf", tensor_types={suggestion: "q8_0"}).tensors
+    }
+
+
+@pytest.mark.parametrize("destination", ["m.gguf", "m.apr"])
+def test_the_lowest_types_demand_importance(tmp_path, destination):
+    folder = write_folder(tmp_path / "model", *decoder(width=256, inner=256))
+    with pytest.raises(apr.QuantizationError, match=r"Q2_K .*importance matrix.*llama-imatrix.*--imatrix"):
+        apr.convert(folder, tmp_path / destination, quantize="q2_k_s")
+    partial = write_imatrix(tmp_path / "imatrix.gguf", {"blk.0.ffn_up.weight": (np.ones(256), [1])})
+    with pytest.raises(apr.QuantizationError, match="has no entry for"):
+        apr.convert(folder, tmp_path / destination, quantize="q2_k_s", imatrix=partial)
+    assert not (tmp_path / destination).exists()
+
+
+def test_copy_and_the_float_recipes(tmp_path):
+    folder = write_folder(tmp_path / "model", *decoder())
+    apr.convert(folder, tmp_path / "a.gguf", quantize="bf16")
+    apr.convert(tmp_path / "a.gguf", tmp_path / "b.gguf", quantize="COPY")
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
+    file = Gguf(tmp_path / "b.gguf")
+    assert (file["general.file_type"], file.types["token_embd.weight"], file.types["output_norm.weight"]) == (
+        32,
+        "BF16",
+        "F32",
+    )
+
+
+def test_the_callers_keys_override_any_other(tmp_path, run):
+    folder = write_folder(tmp_path / "model", *decoder())
+    keys = {
+        "general.name": "Mine",
+        "general.file_type": 15,
+        "llama.context_length": 64,
+        "llama.rope.freq_base": 7,
+    }
+    flags = [part for key, value in keys.items() for part in ("--set", f"{key}={value!r}".replace("'", '"'))]
+    run("convert", folder, tmp_path / "m.gguf", "-q", "q8_0", *flags)
+    file = Gguf(tmp_path / "m.gguf")
+    assert {key: file[key] for key in keys} == keys
+    assert (file.kinds["llama.context_length"], file.kinds["llama.rope.freq_base"]) == (
+        ["UINT32"],
+        ["FLOAT32"],
+    )
+    for wrong in ("64", 1.5, -1):
+        with pytest.raises(apr.FormatError, match=r"llama\.context_length.*u32"):
+            apr.convert(folder, tmp_path / "m.gguf", metadata={"llama.context_length": wrong})
