@@ -86,9 +86,6 @@ def others(best, *_):
     ]
     for name, result in best.by("compressed").items():
         rows.append([f"Size with zstd: {name}", f"{result['share']:.1%}", f"goal {result['largest']:.1%}"])
-    for name, result in best.by("model").items():
-        theirs = f"llama-quantize {result['peer_kl']:.4f} ± {result['peer_kl_error']:.4f}"
-        rows.append([f"KL divergence of Q4_K_M: {name}", f"{result['kl']:.4f}", theirs])
     result = best.goals["generate"]
     theirs = "float32 {peer_tokens_per_second:.1f}; llama.cpp {llama_cpp_tokens_per_second:.1f}".format(
         **result
@@ -113,6 +110,25 @@ def types(best, *_):
     return table(["Type", "Bits per weight", "Relative RMSE", "ggml's", "GB/s of float32"], rows)
 
 
+def recipes(best, *_):
+    results = [result for result in best.results if "mixed_by" in result]
+    models = list(dict.fromkeys(result["model"] for result in results))
+    cells = {(result["mixed_by"], result["model"]): _paired(result) for result in results}
+    names = dict.fromkeys(name for name, _ in cells)
+    rows = [
+        [name, *(cell for model in models for cell in cells.get((name, model), ["", ""]))] for name in names
+    ]
+    titles = [
+        title for model in models for title in (f"{model.rpartition('/')[2]}: KL", "Over llama-quantize's")
+    ]
+    return table(["Recipe", *titles], rows)
+
+
+def _paired(result):
+    ratio, error = (result[key] / result["peer_kl"] for key in ("kl", "difference_error"))
+    return [f"{result['kl']:.3g}", f"{ratio:.2f} ± {error:.2f}"]
+
+
 def scale(best, *_):
     rows = []
     for name, result in best.by("recipe").items():
@@ -134,7 +150,7 @@ def scale(best, *_):
 
 def main(*paths):
     runs = [Run(path) for path in paths if Path(path).exists()]
-    makers = {maker.__name__: maker for maker in (setup, goals, others, types, scale)}
+    makers = {maker.__name__: maker for maker in (setup, goals, others, types, recipes, scale)}
     marked = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     for page in (ROOT / "docs").glob("*.md"):
         page.write_text(marked.sub(lambda at: f"{at[1]}{makers[at[2]](*runs)}\n{at[3]}", page.read_text()))

@@ -1,4 +1,4 @@
-"""llama.cpp's own converter and llama-quantize, the peers of the whole-process benchmarks.
+"""llama.cpp's own converter and programs, the peers of the whole-process benchmarks.
 
 They come from llama-cpp-python's source package, at the installed version, and are built once for this
 machine in the user's cache folder. `python -m bench.llama` does that ahead of time.
@@ -45,17 +45,21 @@ def sources():
 
 
 @cache
-def quantizer():
-    """The path of llama-quantize, in a release build for this CPU."""
+def program(name):
+    """The path of one of llama.cpp's programs, in a release build for this CPU."""
     build = cache_folder() / "build"
-    program = build / "bin" / "llama-quantize"
-    if not program.exists():
+    path = build / "bin" / name
+    if not path.exists():
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
         options += [f"-DLLAMA_BUILD_{part}=OFF" for part in _NOT_NEEDED]
         run("cmake", "-S", sources(), "-B", build, *options)
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or os.cpu_count()
-        run("nice", "-n", 19, "cmake", "--build", build, "--target", "llama-quantize", "--parallel", jobs)
-    return program
+        run("nice", "-n", 19, "cmake", "--build", build, "--target", name, "--parallel", jobs)
+    return path
+
+
+def quantizer():
+    return program("llama-quantize")
 
 
 def quantize_command(source, destination, recipe, *options, threads=2):

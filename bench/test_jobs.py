@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import apr
-from bench import llama
+from bench import llama, quality
 from tests.hub import GPT2, SMOLLM_360M, model_folder
 
 MIB = 1 << 20
@@ -31,7 +31,7 @@ def peak_memory(command):
 
 def quantized_in(path):
     return sorted(
-        (tensor.dtype, tensor.nbytes) for tensor in apr.inspect(path).tensors if tensor.dtype[0] == "Q"
+        (tensor.dtype, tensor.nbytes) for tensor in apr.inspect(path).tensors if "Q" in tensor.dtype
     )
 
 
@@ -123,6 +123,13 @@ def test_gguf_to_q4_k_m(job, place):
     source = sixteen_bit(GPT2, place, "float16")
     peer = [llama.quantize_command(source, place / "theirs.gguf", "Q4_K_M")]
     job("job-gguf", source, "ours.gguf", ["-q", "q4_k_m"], peer, memory=250 * MIB, rounds=4)
+
+
+@pytest.mark.parametrize("recipe", ["IQ3_M", "IQ2_M"])
+def test_gguf_to_a_codebook_recipe(job, place, recipe):
+    source, importance = sixteen_bit(GPT2, place, "float16"), ["--imatrix", quality.peer_imatrix(GPT2)]
+    peer = [llama.quantize_command(source, place / "theirs.gguf", recipe, *importance)]
+    job(f"job-{recipe}", source, "ours.gguf", ["-q", recipe, *importance], peer, memory=250 * MIB, rounds=2)
 
 
 @pytest.mark.parametrize(("key", "name"), [("job-folder-gpt2", GPT2), ("job-folder-smollm", SMOLLM_360M)])

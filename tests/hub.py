@@ -6,6 +6,8 @@ from pathlib import Path
 SMOLLM_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
+GRANITE_350M = "ibm-granite/granite-4.0-350m"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
 

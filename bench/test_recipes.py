@@ -1,0 +1,29 @@
+"""Is each recipe's file as close to the original model as llama-quantize's, when llama.cpp runs both?"""
+
+import pytest
+
+import apr
+from apr.planning.recipes import RECIPES
+from bench import quality
+from tests.hub import DISTILGPT2, GRANITE_350M
+
+WINDOWS = 8
+# llama-quantize has no recipe for the first three, and the others round nothing.
+QUANTIZING = [name for name in RECIPES if name not in ("MXFP4", "NVFP4", "F8_E4M3", "F32", "F16", "BF16")]
+CASES = [
+    *((DISTILGPT2, recipe) for recipe in QUANTIZING),
+    *((GRANITE_350M, recipe) for recipe in ("Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ3_M", "Q2_K", "IQ2_M")),
+]
+
+
+@pytest.mark.parametrize(("model", "recipe"), CASES)
+def test_kl_divergence_with_importance(benchmark, tmp_path, model, recipe):
+    exact, ours = quality.reference(model), tmp_path / "ours.gguf"
+    options = {"quantize": recipe, "imatrix": quality.peer_imatrix(model), "sync": False}
+    benchmark.pedantic(apr.convert, (exact, ours), options, rounds=1)
+    files = ours, quality.peer_file(model, recipe)
+    paired = quality.Paired.of(*quality.divergences(exact, files, quality.HELD_OUT_TEXT, WINDOWS, 256))
+    ours.unlink()
+    benchmark.extra_info.update(model=model, mixed_by=recipe, **paired._asdict())
+    print(f"{model} {recipe}: {paired}")
+    assert 0 < paired.kl <= paired.peer_kl + 2 * paired.difference_error
