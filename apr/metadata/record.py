@@ -12,7 +12,14 @@ from apr.metadata.values import check_value
 # Every integer in typed metadata is unsigned. aprender keeps these in 32 bits, and the rest in 64.
 Count32 = Annotated[int, 32]
 
-_EXPECTED = {str: "a string", bool: "true or false", float: "a number", int: "a whole number", dict: "a map"}
+_EXPECTED = {
+    str: "a string",
+    bool: "true or false",
+    float: "a number",
+    int: "a whole number",
+    list: "a list",
+    dict: "a map",
+}
 
 
 Kind = TypeVar("Kind")
@@ -64,19 +71,21 @@ def variant_name(member: Enum) -> str:
 
 
 def convert(hint: Any, value: Any, path: str, *, stored: bool) -> Any:
-    """Check `value` against an annotation, and give it as a file stores it or else as a record holds it."""
+    """Check `value` against an annotation, and give it as a file stores it or else as a record holds it.
+
+    msgspec checks the built-in types. Records and enums are walked here, since it would drop unknown keys,
+    refuse a null in place of a default, and spell a ModelType as a number.
+    """
     origin, arguments = get_origin(hint), get_args(hint)
     if type(None) in arguments:
         return None if value is None else convert(arguments[0], value, path, stored=stored)
-    if origin is Annotated:
-        return _scalar(int, value, path, bits=arguments[1])
     if origin is list:
-        items = value if isinstance(value, list | tuple) else check_value(value, path)
-        if not isinstance(items, list | tuple):
-            raise _mistyped(path, "a list", value)
+        items = value if isinstance(value, list | tuple) else _built_in(list, value, path)
         return [convert(arguments[0], item, f"{path}[{at}]", stored=stored) for at, item in enumerate(items)]
-    if origin is dict or hint in _EXPECTED:
-        return _scalar(origin or hint, value, path)
+    if origin is Annotated or hint is int:
+        return _unsigned(value, path, bits=arguments[1] if arguments else 64)
+    if (origin or hint) in _EXPECTED:
+        return _built_in(origin or hint, value, path)
     if issubclass(hint, Enum):
         member = _member(hint, value, path)
         return variant_name(member) if stored else member
@@ -88,15 +97,21 @@ def _mistyped(path: str, expected: str, value: object) -> TypeError:
     return TypeError(f"{path or 'the top level'} must be {expected}, found {value!r:.60}")
 
 
-def _scalar(kind: type, value: object, path: str, bits: int = 64) -> Any:
+def _built_in(kind: type, value: object, path: str) -> Any:
+    import msgspec
+
     plain = check_value(value, path)
-    if kind is float and type(plain) is int:
-        return float(plain)
-    if type(plain) is not kind:
-        raise _mistyped(path, _EXPECTED[kind], plain)
-    if kind is int and plain not in range(1 << bits):
-        raise ValueError(f"{path} must be from 0 to {(1 << bits) - 1:,}, found {plain}")
-    return plain
+    try:
+        return msgspec.convert(plain, kind)
+    except msgspec.ValidationError:
+        raise _mistyped(path, _EXPECTED[kind], plain) from None
+
+
+def _unsigned(value: object, path: str, bits: int) -> int:
+    number: int = _built_in(int, value, path)
+    if not 0 <= number < 1 << bits:
+        raise ValueError(f"{path} must be from 0 to {(1 << bits) - 1:,}, found {number}")
+    return number
 
 
 def _member(kind: type[Enum], value: object, path: str) -> Enum:
@@ -137,7 +152,7 @@ def _to_map(record: Record, path: str) -> dict[str, Any]:
             value = convert(hints[item.name], getattr(record, item.name), _join(path, item.name), stored=True)
             if value is not None and not (item.default_factory in (dict, list) and not value):
                 result[item.name] = value
-    unknown = _scalar(dict, record.extra, path)
+    unknown = _built_in(dict, record.extra, path)
     if clashes := sorted(unknown.keys() & hints.keys()):
         raise ValueError(f"{_join(path, clashes[0])} is a known key: set it as an attribute, not in extra")
     return {**result, **unknown}
