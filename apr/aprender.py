@@ -4,14 +4,16 @@ A dataclass describes a Rust struct as serde's derive does: its fields, in order
 `model_type: ClassVar[ModelType]`, and saving and loading use that type.
 """
 
-from dataclasses import dataclass, fields
-from typing import Annotated, ClassVar, TypeAlias
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from apr.constants import ModelType
+from apr.container.bincode.composites import Sequence
 from apr.container.bincode.leaves import Float, FloatArray, Integer
+from apr.container.bincode.versioned import AddedField, NameOrValue
 
 __all__ = [
     "LinearRegression",
@@ -51,6 +53,14 @@ f64: TypeAlias = Annotated[float, Float(64)]
 Vector: TypeAlias = Annotated[NDArray[np.float32], FloatArray(1)]
 Matrix: TypeAlias = Annotated[NDArray[np.float32], FloatArray(2)]
 
+_ADDED = {
+    "class_weight": AddedField(
+        NameOrValue(("uniform", "balanced"), Sequence(Float(32), list)), "uniform", since=1
+    ),
+    "l2_penalty": AddedField(Float(32), 0.0, since=1),
+    "fit_mode": AddedField(NameOrValue(("batch", "stochastic"), Integer(64, signed=False)), "batch", since=2),
+}
+
 
 @dataclass(eq=False)
 class _LinearModel:
@@ -58,11 +68,11 @@ class _LinearModel:
     intercept: f32 = 0.0
 
     def __eq__(self, other: object) -> bool:
-        """Models are equal if they would be saved alike, so floats compare as float32."""
+        """Floats compare as float32, as they are saved, and a field that is None as its default."""
         if type(other) is not type(self):
             return NotImplemented
-        pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
-        return all(np.array_equal(_as_saved(ours), _as_saved(theirs)) for ours, theirs in pairs)
+        names = (field.name for field in fields(self))
+        return all(np.array_equal(_as_saved(self, name), _as_saved(other, name)) for name in names)
 
     def _scores(self, x: ArrayLike) -> NDArray[np.float32]:
         if self.coefficients is None:
@@ -73,8 +83,11 @@ class _LinearModel:
         return samples @ weights + np.float32(self.intercept)
 
 
-def _as_saved(value: ArrayLike) -> ArrayLike:
-    return value if value is None or isinstance(value, int) else np.asarray(value, np.float32)
+def _as_saved(model: object, name: str) -> Any:
+    value = getattr(model, name)
+    if value is None and name in _ADDED:
+        value = _ADDED[name].default
+    return value if isinstance(value, int | str | None) else np.asarray(value, np.float32)
 
 
 @dataclass(eq=False)
@@ -92,13 +105,22 @@ class LinearRegression(_LinearModel):
 
 @dataclass(eq=False)
 class LogisticRegression(_LinearModel):
-    """aprender's binary LogisticRegression. `coefficients` is None in a model that was never fitted."""
+    """aprender's binary LogisticRegression. `coefficients` is None in a model that was never fitted.
+
+    `class_weight` is "uniform", "balanced" or a weight for each class, and `fit_mode` is "batch",
+    "stochastic" or a mini-batch's size. They and `l2_penalty` are None in a file from an older aprender.
+    If any of the three is set, all are saved, as its current release needs.
+    """
 
     model_type: ClassVar[ModelType] = ModelType.LOGISTIC_REGRESSION
 
     learning_rate: f32 = 0.01
     max_iter: usize = 1000
     tol: f32 = 1e-4
+    _: KW_ONLY
+    class_weight: Annotated[str | list[float] | None, _ADDED["class_weight"]] = None
+    l2_penalty: Annotated[float | None, _ADDED["l2_penalty"]] = None
+    fit_mode: Annotated[str | int | None, _ADDED["fit_mode"]] = None
 
     def predict_proba(self, x: ArrayLike) -> NDArray[np.float32]:
         """The probability of class 1 for each row of `x`."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from apr.container.bincode.cursor import MAX_NESTING, Cursor, MismatchError, Output
+from apr.container.bincode.cursor import MAX_NESTING, Codec, Cursor, MismatchError, Output
 from apr.container.bincode.schema import codec_for
 from apr.errors import FormatError, LimitError
 
@@ -17,6 +17,10 @@ def encode(value: object, kind: object = None) -> bytes:
     codec, output = codec_for(kind), Output()
     try:
         codec.write(value, output)
+        if output.has_added_field:
+            version, output = output.newest_version, Output()
+            output.version = version
+            codec.write(value, output)
     except MismatchError as mismatch:
         raise mismatch.kind(f"{mismatch.path(_name(kind))}: {mismatch}") from None
     except RecursionError:
@@ -26,7 +30,18 @@ def encode(value: object, kind: object = None) -> bytes:
 
 def decode(data: bytes | memoryview, kind: object) -> Any:
     """The `kind` that takes up all of `data`. Nothing in the result refers to `data`."""
-    codec, cursor, name = codec_for(kind), Cursor(data), _name(kind)
+    codec, cursor = codec_for(kind), Cursor(data)
+    while True:
+        try:
+            return _read_all(codec, cursor, _name(kind))
+        except FormatError:
+            if cursor.version >= cursor.newest_version:
+                raise
+        cursor.at = cursor.depth = 0
+        cursor.version += 1
+
+
+def _read_all(codec: Codec, cursor: Cursor, name: str) -> Any:
     advice = "check the fields' types and order against the Rust type"
     try:
         value = codec.read(cursor)

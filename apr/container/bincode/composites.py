@@ -12,7 +12,7 @@ import numpy as np
 from apr.container.bincode.cursor import COUNT, Codec, Cursor, MismatchError, Output, wrong_type
 from apr.container.bincode.leaves import Float, Integer, read_flag
 
-_VARIANT = struct.Struct("<I")
+VARIANT = struct.Struct("<I")
 
 
 def _read_items(codecs: Iterable[Codec], cursor: Cursor) -> list[Any]:
@@ -164,8 +164,8 @@ class Struct(Codec):
         output.depth -= 1
 
 
-def _read_variant(cursor: Cursor, count: int) -> int:
-    number: int = _VARIANT.unpack(cursor.take(_VARIANT.size))[0]
+def read_variant(cursor: Cursor, count: int) -> int:
+    number: int = VARIANT.unpack(cursor.take(VARIANT.size))[0]
     if number >= count:
         raise MismatchError(f"the enum has {count} variants, found variant number {number:,}")
     return number
@@ -174,36 +174,36 @@ def _read_variant(cursor: Cursor, count: int) -> int:
 class UnitEnum(Codec):
     """An Enum. As in serde, a variant's number is its position, whatever its value."""
 
-    least = _VARIANT.size
+    least = VARIANT.size
 
     def __init__(self, kind: type[Enum]) -> None:
         self.kind = kind
         self.members = list(kind)
 
     def read(self, cursor: Cursor) -> Enum:
-        return self.members[_read_variant(cursor, len(self.members))]
+        return self.members[read_variant(cursor, len(self.members))]
 
     def write(self, value: Any, output: Output) -> None:
         if not isinstance(value, self.kind) or value not in self.members:
             raise wrong_type(self.kind.__name__, value)
-        output.add(_VARIANT.pack(self.members.index(value)))
+        output.add(VARIANT.pack(self.members.index(value)))
 
 
 class Variants(Codec):
     """A union of dataclasses, numbered in the order in which it names them."""
 
-    least = _VARIANT.size
+    least = VARIANT.size
 
     def __init__(self, variants: list[Struct]) -> None:
         self.variants = variants
         self.numbers = {variant.kind: number for number, variant in enumerate(variants)}
 
     def read(self, cursor: Cursor) -> Any:
-        return self.variants[_read_variant(cursor, len(self.variants))].read(cursor)
+        return self.variants[read_variant(cursor, len(self.variants))].read(cursor)
 
     def write(self, value: Any, output: Output) -> None:
         number = self.numbers.get(type(value))
         if number is None:
             raise wrong_type(" or ".join(kind.__name__ for kind in self.numbers), value)
-        output.add(_VARIANT.pack(number))
+        output.add(VARIANT.pack(number))
         self.variants[number].write(value, output)

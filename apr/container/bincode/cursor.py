@@ -28,8 +28,10 @@ def wrong_type(expected: str, value: object) -> MismatchError:
     return MismatchError(f"expected {expected}, found {type(value).__name__}", TypeError)
 
 
-class _Nesting:
+class _State:
     depth = 0
+    version = 0  # which added fields the payload has; see versioned.py
+    newest_version = 0  # of the added fields that were met
 
     def descend(self) -> None:
         self.depth += 1
@@ -37,7 +39,7 @@ class _Nesting:
             raise MismatchError(f"dataclasses are nested more than {MAX_NESTING} deep", LimitError)
 
 
-class Cursor(_Nesting):
+class Cursor(_State):
     """A position in a payload."""
 
     def __init__(self, data: bytes | memoryview) -> None:
@@ -65,10 +67,11 @@ class Cursor(_Nesting):
         return count
 
 
-class Output(_Nesting):
+class Output(_State):
     """A payload in the making."""
 
     def __init__(self) -> None:
+        self.has_added_field = False
         self.parts: list[bytes | memoryview] = []
         self.add = self.parts.append
 

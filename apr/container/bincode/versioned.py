@@ -1,0 +1,53 @@
+"""Codecs for aprender's own models, whose structs have gained fields between its releases."""
+
+from typing import Any
+
+from apr.container.bincode.composites import VARIANT, read_variant
+from apr.container.bincode.cursor import Codec, Cursor, MismatchError, Output
+
+
+class AddedField(Codec):
+    """A field that payloads have from version `since` on, and that is None in older ones.
+
+    bincode records no version, so `decode` tries each, and `encode` writes the oldest or else the newest.
+    """
+
+    least = 0
+
+    def __init__(self, inner: Codec, default: object, *, since: int) -> None:
+        self.inner = inner
+        self.default = default
+        self.since = since
+
+    def read(self, cursor: Cursor) -> Any:
+        cursor.newest_version = max(cursor.newest_version, self.since)
+        return self.inner.read(cursor) if cursor.version >= self.since else None
+
+    def write(self, value: Any, output: Output) -> None:
+        output.newest_version = max(output.newest_version, self.since)
+        output.has_added_field |= value is not None
+        if output.version >= self.since:
+            self.inner.write(self.default if value is None else value, output)
+
+
+class NameOrValue(Codec):
+    """An enum whose variants are strings, except the last, which is the one value that it holds."""
+
+    least = VARIANT.size
+
+    def __init__(self, names: tuple[str, ...], last: Codec) -> None:
+        self.names = names
+        self.last = last
+
+    def read(self, cursor: Cursor) -> Any:
+        number = read_variant(cursor, len(self.names) + 1)
+        return self.names[number] if number < len(self.names) else self.last.read(cursor)
+
+    def write(self, value: Any, output: Output) -> None:
+        if not isinstance(value, str):
+            output.add(VARIANT.pack(len(self.names)))
+            self.last.write(value, output)
+        elif value in self.names:
+            output.add(VARIANT.pack(self.names.index(value)))
+        else:
+            raise MismatchError(f"its names are {' and '.join(map(repr, self.names))}, not {value!r:.40}")
