@@ -17,6 +17,10 @@ def map_tensors(source: Source, naming: Naming, *, quantizing: bool, casting: bo
         from apr.mapping.restore import to_hugging_face
 
         source = to_hugging_face(source)
+    elif naming is Naming.APRENDER and "config.json" in source.files:
+        from apr.mapping.to_aprender import to_aprender
+
+        source = to_aprender(source)
     if quantizing or naming is Naming.GGUF:
         from apr.mapping.roles import assign_roles
 

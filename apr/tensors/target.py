@@ -30,6 +30,7 @@ class Naming(Enum):
     ANY = auto()
     GGUF = auto()
     HUGGING_FACE = auto()
+    APRENDER = auto()  # any, with metadata that describes them
 
 
 class Storable(NamedTuple):

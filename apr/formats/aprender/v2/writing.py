@@ -19,7 +19,7 @@ from apr.storage.pages import round_up
 from apr.storage.sinks import AtomicFile
 from apr.tensors.options import Access
 from apr.tensors.source import Source
-from apr.tensors.target import FlatTarget, Part, Storable, write_parts
+from apr.tensors.target import FlatTarget, Naming, Part, Storable, write_parts
 
 # aprender's own writers cut what is longer, so its readers have never met it.
 _LONGEST_NAME = 256
@@ -38,6 +38,7 @@ def _front(flags: int, count: int, metadata: bytes, index_size: int) -> Header:
 class V2Target(FlatTarget):
     name = "the v2 layout"
     holds = frozenset({"model_type", "quantize", "tensor_types", "imatrix"})
+    naming = Naming.APRENDER
     names_model_type = True
     ends_with_crc = True
     types = Storable(CODES.__contains__, name, f"cannot hold {{dtype}}: it holds only {', '.join(CODES)}")

@@ -1,0 +1,89 @@
+"""The keys of a v2 file that aprender's inference engine reads, under the names that its source uses."""
+
+import json
+import struct
+
+import pytest
+
+import apr
+from tests.tiny import END, ROWS, TEMPLATE, TOKENS, decoder, gpt2, sentencepiece, write_folder
+
+
+@pytest.fixture
+def convert(tmp_path, path):
+    def run(config, weights, files=None, **options):
+        report = apr.convert(
+            write_folder(tmp_path / "m", config, weights, files), path, layout="v2", **options
+        )
+        data = path.read_bytes()
+        return json.loads(data[64:][: struct.unpack_from("<I", data, 20)[0]]), "\n".join(report.notes)
+
+    return run
+
+
+def test_a_llama_gets_its_sizes_and_its_tokenizer(convert):
+    keys, notes = convert(*decoder(layers=2), {"chat_template.jinja": TEMPLATE})
+    expected = {
+        "architecture": "llama",
+        "hf_architecture": "LlamaForCausalLM",
+        "hidden_size": 32,
+        "num_layers": 2,
+        "num_heads": 4,
+        "num_kv_heads": 2,
+        "head_dim": 8,
+        "intermediate_size": 64,
+        "vocab_size": ROWS,
+        "max_position_embeddings": 256,
+        "rope_theta": 50000,
+        "rope_type": 2,
+        "rms_norm_eps": 1e-5,
+        "chat_template": TEMPLATE,
+        "tokenizer.merges": ["a b", "\u0120 a", "ab c"],
+        "tokenizer.pre_type": "gpt-2",
+        "tokenizer.eos_token_id": len(TOKENS),
+    }
+    assert {key: keys[key] for key in expected} == expected
+    assert keys["tokenizer.vocabulary"][: len(TOKENS) + 1] == [*TOKENS, END]
+    assert len(keys["tokenizer.vocabulary"]) == len(keys["tokenizer.token_type"]) == ROWS
+    assert "engine" not in notes
+
+
+def test_sentencepiece_gets_scores_and_no_merges(convert):
+    model = sentencepiece([("<unk>", 0, 2), ("<s>", 0, 3), ("</s>", 0, 3), ("a", -1.5, 1)])
+    files = {"tokenizer.model": model, "tokenizer.json": None, "tokenizer_config.json": None}
+    keys, _ = convert(*decoder(), files)
+    assert (keys["tokenizer.vocabulary"][3], keys["tokenizer.scores"][3]) == ("a", -1.5)
+    assert "tokenizer.merges" not in keys
+
+
+def test_gpt2s_names_become_the_engines_only_spelling(convert):
+    keys, _ = convert(*gpt2())
+    assert (keys["hidden_size"], keys["num_layers"], keys["intermediate_size"]) == (32, 1, 128)
+    assert not keys.keys() & {"n_embd", "n_layer", "n_head", "rope_type"}
+
+
+def test_rope_parameters_and_resized_embeddings(convert):
+    config, weights = decoder()
+    rope = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 2}
+    keys, notes = convert(config | {"rope_theta": None, "rope_parameters": rope, "vocab_size": 9}, weights)
+    assert (keys["rope_theta"], keys["vocab_size"]) == (1e6, ROWS)
+    assert "'yarn' RoPE scaling" in notes
+
+
+def test_the_callers_keys_win(convert):
+    assert convert(*decoder(), metadata={"architecture": "mine"})[0]["architecture"] == "mine"
+
+
+@pytest.mark.parametrize(
+    ("files", "kept", "cause"),
+    [
+        ({"tokenizer.json": None}, True, "tokenizer"),
+        ({"tokenizer.json": "{"}, True, "tokenizer.json is not valid JSON"),
+        ({"config.json": {"model_type": "resnet"}}, True, "gives no hidden_size"),
+        ({"config.json": "{"}, False, "config.json is not valid JSON"),
+    ],
+)
+def test_a_model_that_the_engine_cannot_run_is_still_stored(convert, files, kept, cause):
+    keys, notes = convert(*decoder(), files)
+    assert ("architecture" in keys, "tokenizer.vocabulary" in keys) == (kept, False)
+    assert cause in notes.partition("inference engine needs: ")[2].splitlines()[0]
