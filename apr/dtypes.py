@@ -60,6 +60,13 @@ DTYPES = {
         DType("Q4_K", 144, 256, ggml_id=12, encodable=True, weighted=True),
         DType("Q5_K", 176, 256, ggml_id=13, encodable=True, weighted=True),
         DType("Q6_K", 210, 256, ggml_id=14, encodable=True, weighted=True),
+        DType("IQ1_S", 50, 256, ggml_id=19, encodable=True, weighted=True),
+        DType("IQ1_M", 56, 256, ggml_id=29, encodable=True, weighted=True),
+        DType("IQ2_XXS", 66, 256, ggml_id=16, encodable=True, weighted=True),
+        DType("IQ2_XS", 74, 256, ggml_id=17, encodable=True, weighted=True),
+        DType("IQ2_S", 82, 256, ggml_id=22, encodable=True, weighted=True),
+        DType("IQ3_XXS", 98, 256, ggml_id=18, encodable=True, weighted=True),
+        DType("IQ3_S", 110, 256, ggml_id=21, encodable=True, weighted=True),
         DType("IQ4_NL", 18, 32, ggml_id=20, encodable=True, weighted=True),
         DType("IQ4_XS", 136, 256, ggml_id=23, encodable=True, weighted=True),
         DType("TQ1_0", 54, 256, ggml_id=34, encodable=True),
@@ -75,13 +82,6 @@ DTYPES = {
 _OPAQUE = (
     DType("Q8_1", 36, 32, ggml_id=9),
     DType("Q8_K", 292, 256, ggml_id=15),
-    DType("IQ2_XXS", 66, 256, ggml_id=16),
-    DType("IQ2_XS", 74, 256, ggml_id=17),
-    DType("IQ3_XXS", 98, 256, ggml_id=18),
-    DType("IQ1_S", 50, 256, ggml_id=19),
-    DType("IQ3_S", 110, 256, ggml_id=21),
-    DType("IQ2_S", 82, 256, ggml_id=22),
-    DType("IQ1_M", 56, 256, ggml_id=29),
 )
 
 # Every type that a GGUF file can hold.

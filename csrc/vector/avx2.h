@@ -43,6 +43,13 @@ INLINE vfloat pick(vmask mask, vfloat if_set, vfloat otherwise) {
 }
 INLINE unsigned mask_bits(vmask mask) { return (unsigned)_mm256_movemask_ps(mask); }
 
+INLINE vfloat look_up_4(const float table[4], vuint index) {
+    return _mm256_permutevar_ps(_mm256_set_m128(_mm_loadu_ps(table), _mm_loadu_ps(table)), (__m256i)index);
+}
+INLINE vfloat look_up_8(const float table[8], vuint index) {
+    return _mm256_permutevar8x32_ps(read_floats(table), (__m256i)index);
+}
+
 INLINE void exchange(vfloat *a, vfloat *b, int span) {
     __m256 x = *a, y = *b;
     if (span == 4) {

@@ -42,6 +42,13 @@ INLINE vfloat pick(vmask mask, vfloat if_set, vfloat otherwise) {
 }
 INLINE unsigned mask_bits(vmask mask) { return mask; }
 
+INLINE vfloat look_up_4(const float table[4], vuint index) {
+    return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(table)), (__m512i)index);
+}
+INLINE vfloat look_up_8(const float table[8], vuint index) {
+    return _mm512_permutexvar_ps((__m512i)index, _mm512_broadcast_f32x8(_mm256_loadu_ps(table)));
+}
+
 INLINE void exchange(vfloat *a, vfloat *b, int span) {
     __m512 x = *a, y = *b;
     if (span == 8) {

@@ -36,6 +36,16 @@ INLINE vmask equal(vfloat a, vfloat b) { return vceqq_f32(a, b); }
 INLINE vfloat pick(vmask mask, vfloat if_set, vfloat otherwise) { return vbslq_f32(mask, if_set, otherwise); }
 INLINE unsigned mask_bits(vmask mask) { return vaddvq_u32(mask & (vmask){1, 2, 4, 8}); }
 
+/* The numbers of the four bytes of each lane's entry in a table of floats. */
+INLINE vbytes entry_bytes(vuint index) { return (vbytes)(index * 0x04040404 + 0x03020100); }
+INLINE vfloat look_up_4(const float table[4], vuint index) {
+    return (vfloat)vqtbl1q_u8(read_bytes(table), entry_bytes(index & 3));
+}
+INLINE vfloat look_up_8(const float table[8], vuint index) {
+    const uint8x16x2_t bytes = {{read_bytes(table), read_bytes(table + 4)}};
+    return (vfloat)vqtbl2q_u8(bytes, entry_bytes(index & 7));
+}
+
 INLINE void exchange(vfloat *a, vfloat *b, int span) {
     vfloat x = *a, y = *b;
     *a = span == 2 ? (vfloat)vtrn1q_f64((float64x2_t)x, (float64x2_t)y) : (vfloat)vtrn1q_f32(x, y);

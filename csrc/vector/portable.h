@@ -47,5 +47,9 @@ INLINE vfloat pick(vmask mask, vfloat if_set, vfloat otherwise) { return mask ? 
 /* Bit i is lane i of the mask. */
 INLINE unsigned mask_bits(vmask mask) { return mask; }
 
+/* The table's entry for the low two or three bits of `index`. */
+INLINE vfloat look_up_4(const float table[4], vuint index) { return table[index & 3]; }
+INLINE vfloat look_up_8(const float table[8], vuint index) { return table[index & 7]; }
+
 /* Swap the lanes of `a` whose index has the bit `span` with the lanes of `b` whose index lacks it. */
 INLINE void exchange(vfloat *a, vfloat *b, int span) { (void)a, (void)b, (void)span; }

@@ -9,6 +9,7 @@ import numpy as np
 from apr.dtypes import DTYPES
 
 SIMPLE_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+CODEBOOK_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 BLOCK_TYPES = tuple(name for name, dtype in DTYPES.items() if dtype.quantized)
 WRITTEN_TYPES = tuple(name for name, dtype in DTYPES.items() if dtype.encodable)
 WEIGHTED_TYPES = tuple(name for name in WRITTEN_TYPES if DTYPES[name].weighted)

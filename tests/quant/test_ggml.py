@@ -9,6 +9,7 @@ from bench import ggml, weights
 from tests.hub import GPT2, SMOLLM_135M
 from tests.quant.samples import (
     BLOCK_TYPES,
+    CODEBOOK_TYPES,
     ROUNDED_TYPES,
     SEARCHES,
     assert_same_bits,
@@ -42,7 +43,7 @@ def test_decoders_have_ggmls_bits(backend, dtype):
 
 
 @pytest.mark.parametrize("model", [GPT2, SMOLLM_135M])
-@pytest.mark.parametrize(("dtype", "weighted"), SEARCHES)
+@pytest.mark.parametrize(("dtype", "weighted"), [each for each in SEARCHES if each[0] not in CODEBOOK_TYPES])
 def test_error_is_below_ggmls_on_every_tensor(model, dtype, weighted):
     importances = weights.importances(model) if weighted else {}
     ratios = {}

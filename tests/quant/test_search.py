@@ -15,13 +15,20 @@ from tests.quant.samples import (
     normal,
 )
 
-# ggml's RMSE on normal(2**18), without importance.
+# ggml's RMSE on normal(2**18), without importance or, where it needs some, with the same for every column.
 GGML_RMSE = {
     "Q2_K": 0.2969,
     "Q3_K": 0.1504,
     "Q4_K": 0.07129,
     "Q5_K": 0.03603,
     "Q6_K": 0.01768,
+    "IQ1_S": 0.4843,
+    "IQ1_M": 0.5808,
+    "IQ2_XXS": 0.343,
+    "IQ2_XS": 0.2994,
+    "IQ2_S": 0.2646,
+    "IQ3_XXS": 0.213,
+    "IQ3_S": 0.1658,
     "IQ4_NL": 0.07581,
     "IQ4_XS": 0.07639,
 }
@@ -33,6 +40,13 @@ GGML_RMSE_AROUND_ONE = {
     "Q4_K": 0.01719,
     "Q5_K": 0.009072,
     "Q6_K": 0.008083,
+    "IQ1_S": 0.257,
+    "IQ1_M": 0.2278,
+    "IQ2_XXS": 0.3289,
+    "IQ2_XS": 0.08671,
+    "IQ2_S": 0.07388,
+    "IQ3_XXS": 0.1632,
+    "IQ3_S": 0.1614,
     "IQ4_NL": 0.01967,
     "IQ4_XS": 0.02197,
 }
@@ -53,6 +67,20 @@ GOLDEN = {
     ("Q2_K", True): "a43a1e1a02674711",
     ("Q3_K", False): "d2d5986c2929871c",
     ("Q3_K", True): "04185693ca7ac03f",
+    ("IQ1_S", False): "d8fe167661d33294",
+    ("IQ1_S", True): "8f9e7d128b71f37f",
+    ("IQ1_M", False): "4ba46f3f09ce14c7",
+    ("IQ1_M", True): "ecbf90b3bf67b8aa",
+    ("IQ2_XXS", False): "7d97e04765280dc4",
+    ("IQ2_XXS", True): "2665c86005915b2d",
+    ("IQ2_XS", False): "b4feec890e3c6ad1",
+    ("IQ2_XS", True): "86dfcb56cd6e2d7a",
+    ("IQ2_S", False): "3845e864b3493029",
+    ("IQ2_S", True): "9f31dd9306717b7a",
+    ("IQ3_XXS", False): "5fb716586164eaec",
+    ("IQ3_XXS", True): "77f2bc3d444620c8",
+    ("IQ3_S", False): "74ac179814a1a1e1",
+    ("IQ3_S", True): "d3bd2bcb853c6dd1",
     ("IQ4_NL", False): "39a9d4d0a6554731",
     ("IQ4_NL", True): "8c280981701ec851",
     ("IQ4_XS", False): "c346c7124807a159",
@@ -132,7 +160,8 @@ def test_columns_of_no_importance_are_not_lost(dtype):
     x, importance = normal(64, 512), np.ones(512)
     importance[:288] = importance[::3] = 0
     error = decoded(x, dtype, importance) - x
-    assert error[:, importance == 0].std() < 1.5 * (decoded(x, dtype) - x).std()
+    allowed = 1.6 if dtype == "IQ3_XXS" else 1.5  # they take the wrong signs that its parity rule demands
+    assert error[:, importance == 0].std() < allowed * (decoded(x, dtype) - x).std()
 
 
 @pytest.mark.parametrize("dtype", WEIGHTED_TYPES)

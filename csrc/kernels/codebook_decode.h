@@ -1,0 +1,39 @@
+/* What the decoders of the IQ1, IQ2 and IQ3 types share. */
+#include "../codebooks.h"
+#include "decode.h"
+
+/* Sixteen signed bytes. */
+typedef uint64_t slice __attribute__((vector_size(16)));
+typedef int8_t slice_bytes __attribute__((vector_size(16)));
+
+/* Negate the bytes whose mask is all ones. */
+INLINE slice with_signs(slice magnitudes, slice masks) {
+    return (slice)((slice_bytes)(magnitudes ^ masks) - (slice_bytes)masks);
+}
+
+/* The masks for two fields of eight sign bits, and for two fields of seven. */
+INLINE slice sign_masks(const uint8_t *signs) {
+    return (slice){apr_sign_masks[signs[0]], apr_sign_masks[signs[1]]};
+}
+INLINE slice even_sign_masks(uint32_t first, uint32_t second) {
+    return (slice){apr_even_sign_masks[first & 127], apr_even_sign_masks[second & 127]};
+}
+
+/* d * (2 * s + 1), for the s of `width` bits at `position`. */
+INLINE float odd_multiple(float d, uint32_t word, int position, int width) {
+    return d * (float)(2 * bit_field(word, position, width) + 1);
+}
+
+/* y[i] = codes[i] * scale. Every such product is exact, so the order of its factors does not matter. */
+INLINE void write_slice(float *y, slice codes, float scale) {
+#if LANES > 1
+    UNROLL for (int i = 0; i < PER_HALF; i++)
+        write_floats(y + i * LANES, to_float(widen((vbytes)codes, i)) * scale);
+#else
+    for (int i = 0; i < 16; i++) y[i] = (float)((slice_bytes)codes)[i] * scale;
+#endif
+}
+
+/* Defines decode_IQ2_S, for example. The backend's product for any type is built on it. */
+#define CODEBOOK_DECODER(type, decode_block) \
+    static bool decode_##type(const apr_run *run) { return decode_by_blocks(APR_##type, decode_block, run); }
