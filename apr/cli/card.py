@@ -12,8 +12,8 @@ from apr.cli.output import printable, say_json
 from apr.cli.reading import EXISTING_FILE, Reading, json_flag, reading_flags
 from apr.errors import AprError, located
 from apr.metadata.card import ModelCard
-from apr.metadata.clock import iso_now
 from apr.metadata.core import Metadata
+from apr.metadata.timestamps import iso_now
 from apr.text import decode_text
 
 # What could steer a terminal or reorder its text. Tabs, joiners and the like are part of a README.

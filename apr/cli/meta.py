@@ -11,7 +11,7 @@ from apr.cli.reading import Reading, json_flag, reading_flags
 from apr.cli.settings import as_utf8, parse_setting
 from apr.errors import AprError, FormatError
 from apr.metadata.core import Metadata
-from apr.metadata.paths import Place, assign, find
+from apr.metadata.dotted_keys import Place, assign, find
 
 
 @click.command(short_help="Print or change a model's metadata.")

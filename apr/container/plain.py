@@ -95,7 +95,7 @@ def open_plain(storage: Storage, access: Access) -> Source:
     file, decrypted = _File(storage, access), None
     header, metadata = file.header, file.metadata()
     if access.keys.decrypts:
-        from apr.security.payload import decrypt_payload
+        from apr.security.plain_encryption import decrypt_payload
 
         decrypted = decrypt_payload(file.stored(), access.keys)
     payload, locked = _Payload(file, decrypted), file.encrypted and decrypted is None
@@ -160,7 +160,7 @@ class PlainTarget(FlatTarget):
         value = source.value or in_memory(b"")
         stored = compress(as_buffer(value), self.compression(source))
         if self._protection.encrypts:
-            from apr.security.payload import encrypt_payload
+            from apr.security.plain_encryption import encrypt_payload
 
             stored = encrypt_payload(stored, self._protection)
         header = Header(

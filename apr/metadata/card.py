@@ -4,8 +4,8 @@ from dataclasses import field
 from typing import Any
 
 from apr.constants import VERSION
-from apr.metadata.clock import iso_now
 from apr.metadata.record import Record, record_class
+from apr.metadata.timestamps import iso_now
 from apr.metadata.values import parse_json
 
 

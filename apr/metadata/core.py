@@ -5,9 +5,9 @@ from typing import Any
 
 from apr.constants import VERSION
 from apr.metadata.card import ModelCard
-from apr.metadata.clock import as_iso, unix_now
 from apr.metadata.provenance import DistillationInfo, LicenseInfo, TrainingInfo
 from apr.metadata.record import Record, record_class
+from apr.metadata.timestamps import as_iso, unix_now
 from apr.metadata.values import check_value
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from apr.metadata.card import ModelCard
-from apr.metadata.clock import as_iso
 from apr.metadata.core import Metadata
 from apr.metadata.provenance import DistillationInfo, LicenseInfo, TeacherProvenance
 from apr.metadata.record import variant_name
+from apr.metadata.timestamps import as_iso
 
 _WIDTH = 100
 _MOST_ROWS = 40

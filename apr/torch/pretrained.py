@@ -19,9 +19,9 @@ from apr.metadata.values import parse_json
 from apr.tensors.names import check_path
 from apr.tensors.options import Access, OpenOptions, Readable
 from apr.tensors.source import Source
-from apr.torch.filling import listed
+from apr.torch.loading import listed
 from apr.torch.modules import place, tied_slots
-from apr.torch.state import float_type, open_tensors, read_weights
+from apr.torch.state_dict import float_type, open_tensors, read_weights
 from apr.torch.weight import ReadOnlyWeight
 
 _GENERATION = "generation_config.json"

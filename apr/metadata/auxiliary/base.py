@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apr.errors import FormatError, located
-from apr.metadata.auxiliary.agreement import Lookup, check_all, check_kind
+from apr.metadata.auxiliary.consistency import Lookup, check_all, check_kind
 from apr.metadata.values import check_stored, parse_json, with_sorted_keys
 
 LARGEST_IN_METADATA = 1_000_000

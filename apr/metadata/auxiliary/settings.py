@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from apr.metadata.auxiliary.agreement import Lookup
 from apr.metadata.auxiliary.base import Part
+from apr.metadata.auxiliary.consistency import Lookup
 from apr.metadata.record import Record, convert, record_class
 
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from apr.metadata.auxiliary.agreement import Lookup
 from apr.metadata.auxiliary.base import Part
+from apr.metadata.auxiliary.consistency import Lookup
 from apr.metadata.record import convert
 from apr.metadata.values import check_value
 

@@ -17,7 +17,7 @@ from apr.container.unchunked import (
 from apr.errors import AprError, FormatError, UnsupportedError, check_limit, located
 from apr.formats.aprender.json_metadata import read_object
 from apr.formats.aprender.v2.header import SIZE, Flag, Header
-from apr.formats.aprender.v2.keys import read_metadata
+from apr.formats.aprender.v2.metadata import read_metadata
 from apr.formats.aprender.v2.types import as_tensor
 from apr.storage.base import MemoryStorage, Storage
 from apr.storage.pages import round_up

@@ -81,7 +81,7 @@ def _is_row_padded(shape: tuple[int, ...], size: int) -> bool:
 
 
 def _decoded(kind: str, shape: tuple[int, ...], stored: Data, run: int | None = None) -> Tensor:
-    from apr.formats.aprender.v2.floats import AprQ4, AprQ8, LooseBlocks
+    from apr.formats.aprender.v2.dequantized import AprQ4, AprQ8, LooseBlocks
 
     elements = math.prod(shape)
     if kind in DTYPES:

@@ -10,7 +10,7 @@ from apr.container.unchunked import CheckedData
 from apr.errors import check_limit, located
 from apr.formats.aprender.json_metadata import without_extras
 from apr.formats.aprender.v2.header import SIZE, Flag, Header
-from apr.formats.aprender.v2.keys import write_metadata
+from apr.formats.aprender.v2.metadata import write_metadata
 from apr.formats.aprender.v2.reading import read_file, source_of
 from apr.formats.aprender.v2.types import CODES
 from apr.metadata.core import Metadata

@@ -11,7 +11,7 @@ from apr.errors import ModelTypeError, located
 from apr.tensors.options import Access, OpenOptions, Readable
 from apr.tensors.source import Source
 from apr.torch.modules import Slot, place, tied_slots
-from apr.torch.state import open_tensors, read_weights
+from apr.torch.state_dict import open_tensors, read_weights
 from apr.torch.weight import QuantizedWeight
 
 _NAMES_SHOWN = 8
