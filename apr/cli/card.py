@@ -16,8 +16,8 @@ from apr.metadata.core import Metadata
 from apr.metadata.timestamps import iso_now
 from apr.text import decode_text
 
-# What could steer a terminal or reorder its text. Tabs, joiners and the like are part of a README.
-_STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Terminal control codes and bidirectional overrides. Tabs and joiners are ordinary in a README.
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @click.command(short_help="Print or replace a model's card.")
@@ -47,7 +47,7 @@ def card(path: str, *, readme: str | None, editing: Editing, reading: Reading, a
         say_json(found.to_dict())
     else:
         text = found.to_huggingface().replace("\r\n", "\n")
-        print(_STEERING.sub(lambda match: printable(match[0]), text), end="")
+        print(_CONTROL_CHARACTERS.sub(lambda match: printable(match[0]), text), end="")
 
 
 def _read_card(path: str, model_id: str) -> ModelCard:

@@ -23,7 +23,7 @@ from apr.tensors.source import Source
 
 @dataclass(frozen=True)
 class Editing:
-    """What to do about a signature."""
+    """The values of --sign and --drop-signature."""
 
     signer: SigningKey | None
     drop_signature: bool
@@ -46,7 +46,7 @@ class Editing:
             source, access = reading.open(path, needs_key=True)
         with closing(source):
             metadata = change(source.metadata)
-            notes = _left_as_it_was(source, metadata)
+            notes = _stale_attachment_notes(source, metadata)
         if source.format in ("streamed", "plain"):
             # These must have a date and a writer, and keep the ones that they have.
             complete = stamped(metadata)
@@ -78,8 +78,8 @@ class Editing:
             say(f"note: {note}")
 
 
-def _left_as_it_was(source: Source, metadata: Metadata) -> list[str]:
-    """An edit copies attached files as they are stored, so these can go on saying the old thing."""
+def _stale_attachment_notes(source: Source, metadata: Metadata) -> list[str]:
+    """An edit does not change attached files, so note those that now contradict the metadata."""
     old, notes = source.metadata, []
     readme = next((path for path in source.files if path.lower() == "readme.md"), None)
     if readme and metadata.model_card != old.model_card:

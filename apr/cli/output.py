@@ -1,4 +1,4 @@
-"""Printing. Text from a file stays text: nothing in it can move the cursor or pass for markup."""
+"""Printing. Control characters are escaped, so that text from a file cannot drive the terminal."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ _WIDEST_LABEL = 32
 
 
 def printable(text: str) -> str:
-    """The text with each control or invisible character spelled out."""
+    """The text with each control or invisible character escaped."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

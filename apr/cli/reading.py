@@ -50,17 +50,17 @@ _FLAGS = (
 
 @dataclass(frozen=True)
 class Reading:
-    """What those flags said."""
+    """The values of those flags."""
 
     access: Access
 
     def open(
-        self, path: str, *, needs_key: bool, likes_key: bool = False, only_if_encrypted: bool = False
+        self, path: str, *, needs_key: bool, key_is_optional: bool = False, only_if_encrypted: bool = False
     ) -> tuple[Source, Access]:
         """The model, and the access that opened it. Only a command that `needs_key` prompts for a password.
 
-        One that `likes_key` takes APR_PASSWORD if it is set. A key for a model that is not encrypted is an
-        error, unless `only_if_encrypted`.
+        If `key_is_optional`, APR_PASSWORD is used when it is set. A key for a model that is not encrypted is
+        an error, unless `only_if_encrypted`.
         """
         access, keys = self.access, self.access.keys
         if keys.decrypts and not only_if_encrypted:
@@ -70,7 +70,7 @@ class Reading:
         if not source.envelope.locked:
             return source, keyless
         if not keys.decrypts:
-            password = _ask_password(source, needs_key) if needs_key or likes_key else None
+            password = _ask_password(source, needs_key) if needs_key or key_is_optional else None
             if password is None:
                 return source, keyless
             access = replace(access, keys=replace(Keyring.of(None, password, None), trust=keys.trust))

@@ -22,7 +22,7 @@ def verify(path: str, *, reading: Reading, as_json: bool) -> None:
     """
     click.get_current_context().obj.details["name"] = path
     with (
-        closing(reading.open(path, needs_key=False, likes_key=True)[0]) as source,
+        closing(reading.open(path, needs_key=False, key_is_optional=True)[0]) as source,
         progress_bar("Verifying") as progress,
     ):
         source.verify(Job(progress=progress))
@@ -39,6 +39,6 @@ def verify(path: str, *, reading: Reading, as_json: bool) -> None:
     if info.header:
         fields.append(("Signature", signature_text(info)))
     if info.encryption:
-        outcome = "not decrypted, for want of a key" if info.locked else "everything decrypts"
+        outcome = "not decrypted, since no key was given" if info.locked else "everything decrypts"
         fields.append(("Encryption", f"{info.encryption}; {outcome}"))
     say_fields(fields)

@@ -17,7 +17,7 @@ from apr.errors import DecryptionError, located
 from apr.metadata.core import Metadata
 from apr.metadata.values import pack_map
 from apr.security.keys import SigningKey
-from apr.security.signing import refuse_breaking
+from apr.security.signing import require_signature_choice
 from apr.storage.local import LocalFile
 from apr.storage.sinks import AtomicFile, Sink
 from apr.tensors.job import Job
@@ -38,7 +38,7 @@ def edit_streamed(
         if file.encrypted and file.key is None:
             raise DecryptionError("it is encrypted, and changing it needs its password or identity")
         if header_block.signature:
-            refuse_breaking(signer, drop_signature)
+            require_signature_choice(signer, drop_signature)
             header_block.signature.check(
                 header_block.raw
             )  # Or a new signature would vouch for an alteration.

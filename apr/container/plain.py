@@ -13,7 +13,7 @@ from apr.errors import check_limit, located
 from apr.metadata.core import Metadata
 from apr.metadata.values import pack_map, unpack_map
 from apr.security.keys import Keyring, SigningKey
-from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature, refuse_breaking, sign
+from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature, require_signature_choice, sign
 from apr.storage.base import Bytes, MemoryStorage, Storage
 from apr.storage.local import LocalFile
 from apr.storage.sinks import AtomicFile
@@ -188,7 +188,7 @@ def edit_plain(
         file = _File(storage, access)
         file.checksum.check(Job(access.job.threads))
         if file.signed:
-            refuse_breaking(signer, drop_signature)
+            require_signature_choice(signer, drop_signature)
             file.check_signature(access.keys)  # Or a new signature would vouch for an alteration.
         parts = _assemble(file.header, metadata or file.metadata(), file.stored(), signer)
         with AtomicFile(path, sync=True) as sink:

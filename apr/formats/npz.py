@@ -21,7 +21,7 @@ from apr.tensors.names import check_name
 from apr.tensors.options import Access
 from apr.tensors.source import Source, Tensor, check_shape
 
-_ARRAYS_KEPT = 2
+_CACHED_ARRAYS = 2
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def _as_format_error() -> Iterator[None]:
 class _Archive:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self._kept: list[tuple[str, ArrayData]] = []
+        self._cache: list[tuple[str, ArrayData]] = []
         self._locks: dict[int, threading.Lock] = {}
 
     @cached_property
@@ -48,7 +48,7 @@ class _Archive:
 
     def array(self, member: str) -> ArrayData:
         with self._locks.setdefault(os.getpid(), threading.Lock()):  # A fork may copy a held lock.
-            for name, data in self._kept:
+            for name, data in self._cache:
                 if name == member:
                     return data
             place = f"{self.storage.name}: tensor {member.removesuffix('.npy')!r}"
@@ -56,7 +56,7 @@ class _Archive:
                 data = ArrayData(np.lib.format.read_array(file, allow_pickle=False))
                 if file.read(1):  # Reaching the end is also what checks the CRC32.
                     raise FormatError("it has more bytes than its shape implies")
-            self._kept = [*self._kept, (member, data)][-_ARRAYS_KEPT:]
+            self._cache = [*self._cache, (member, data)][-_CACHED_ARRAYS:]
             return data
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -34,7 +34,7 @@ class Metadata(Record):
     def to_dict(self) -> dict[str, Any]:
         """The map as a file holds it. A value that does not fit is an error that names its key."""
         mapping = super().to_dict()
-        mapping.pop("shards", None)  # it belongs to the writer, and is never copied
+        mapping.pop("shards", None)  # Only the writer of a sharded model sets this key.
         return mapping
 
 

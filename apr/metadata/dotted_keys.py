@@ -37,7 +37,7 @@ def assign(mapping: dict[str, Any], path: str, value: object) -> None:
 
 
 def _descend(mapping: dict[str, Any], path: str) -> Place:
-    """Follow a path through the maps that exist. What is left is the key, since keys may hold dots."""
+    """Follow a path through the maps that exist. The remainder is the key, which may contain dots."""
     if path not in mapping:
         for at, character in enumerate(path):
             if character == "." and isinstance(mapping.get(path[:at]), dict):

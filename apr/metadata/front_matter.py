@@ -11,7 +11,7 @@ from apr.metadata.values import check_stored
 
 _BLOCK = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _LONGEST_NUMBER = 32
-_NODE_COST = 8  # bytes that a value counts for beside its text, so that the limit bounds time too
+_NODE_COST = 8  # bytes counted for each node, so that the size limit also bounds the parsing time
 
 
 class _Loader(yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):  # type: ignore[misc]
@@ -44,7 +44,7 @@ def split_front_matter(text: str) -> tuple[dict[str, Any], str]:
     if block is None:
         return {}, text
     try:
-        _check_extent(block[1])
+        _check_limits(block[1])
         front = yaml.load(block[1], _Loader)
     except (yaml.YAMLError, ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise FormatError(f"the front matter is not valid YAML: {' '.join(str(error).split())}") from None
@@ -53,8 +53,8 @@ def split_front_matter(text: str) -> tuple[dict[str, Any], str]:
     return check_stored(front or {}, ""), text[block.end() :]
 
 
-def _check_extent(source: str) -> None:
-    """Bound the depth, and the size with every alias written out, before anything is built."""
+def _check_limits(source: str) -> None:
+    """Bound the depth, and the size with every alias expanded, before anything is built."""
     size = 0
     anchors: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []

@@ -10,10 +10,10 @@ from typing import Any
 from apr.metadata.front_matter import join_front_matter, split_front_matter
 from apr.metadata.record import convert, known_keys
 
-# Where the card keeps keys of the front matter that mean something else to it, such as a list of `metrics`.
+# Holds front matter keys that share a card field's name but not its type, such as a list of `metrics`.
 _CLASHES = "front_matter"
 _INDEX = "model-index"
-# The Hub takes licences in lower case only, so SPDX's own spelling travels beside it.
+# The Hub takes licences in lower case only, so the SPDX spelling is kept under this key.
 _SPDX = "license_spdx"
 _UNSET = {"created_at": "", "version": "0.0.0"}
 _TITLE = re.compile(r"# (.+)")
@@ -70,7 +70,7 @@ def _clashes(kind: type, key: str, value: object, *, has_text: bool) -> bool:
 
 
 def _write_index(card: dict[str, Any], metrics: dict[str, Any]) -> list[dict[str, Any]]:
-    # The Hub demands a task and a data set. The training data is not what was evaluated on, so neither is it.
+    # The Hub demands a task and a data set. The card names only its training data, so these are unknown.
     result = {
         "task": {"type": card.get("pipeline_tag") or "other"},
         "dataset": {"type": "unknown", "name": "unknown"},

@@ -10,14 +10,14 @@ from apr.metadata.record import variant_name
 from apr.metadata.timestamps import as_iso
 
 _WIDTH = 100
-_MOST_ROWS = 40
+_MAX_ROWS = 40
 
 Rows = Iterator[tuple[str, object]]
 
 
 def describe(metadata: Metadata) -> list[tuple[str, str]]:
     """A label and one line of text for everything that is set. Long values are abbreviated."""
-    return [(_cut(label), _brief(value)) for label, value in _rows(metadata) if value is not None]
+    return [(_shorten(label), _brief(value)) for label, value in _rows(metadata) if value is not None]
 
 
 def _rows(metadata: Metadata) -> Rows:
@@ -42,7 +42,7 @@ def _rows(metadata: Metadata) -> Rows:
 
 def _each(prefix: str, values: Mapping[str, Any]) -> Rows:
     for at, (key, value) in enumerate(values.items()):
-        if at == _MOST_ROWS:
+        if at == _MAX_ROWS:
             yield f"{prefix}...", f"{len(values) - at:,} more keys, which apr meta prints"
             return
         yield prefix + key, "null" if value is None else value
@@ -86,31 +86,31 @@ def _card(card: ModelCard) -> Rows:
         yield from _each(f"card.{key}.", inner)
 
 
-def _cut(text: str) -> str:
+def _shorten(text: str) -> str:
     line = " ".join(text[: 4 * _WIDTH].split())
     return line if len(line) <= _WIDTH and len(text) <= 4 * _WIDTH else f"{line[: _WIDTH - 3]}..."
 
 
 def _brief(value: object) -> str:
-    return _cut(value) if isinstance(value, str) else _literal(value, _WIDTH)
+    return _shorten(value) if isinstance(value, str) else _literal(value, _WIDTH)
 
 
-def _literal(value: object, room: int) -> str:
-    """`value` as JSON would spell it, with about `room` characters of a list or a map."""
+def _literal(value: object, width: int) -> str:
+    """`value` as JSON would spell it, with about `width` characters of a list or a map."""
     if isinstance(value, str):
-        return '"{}"'.format(_cut(value).replace('"', '\\"'))
+        return '"{}"'.format(_shorten(value).replace('"', '\\"'))
     if isinstance(value, float):
         return f"{value:.7g}"
     if not isinstance(value, list | dict):
         return "null" if value is None else str(value).lower()
     parts: list[str] = []
     for item in value:
-        if room <= 0:
+        if width <= 0:
             parts.append(f"... {len(value):,} in all")
             break
-        part = _literal(item, room - 2)
+        part = _literal(item, width - 2)
         parts.append(
-            part if isinstance(value, list) else f"{part}: {_literal(value[item], room - len(part))}"
+            part if isinstance(value, list) else f"{part}: {_literal(value[item], width - len(part))}"
         )
-        room -= len(parts[-1]) + 2
+        width -= len(parts[-1]) + 2
     return ("[{}]" if isinstance(value, list) else "{{{}}}").format(", ".join(parts))

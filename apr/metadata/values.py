@@ -11,8 +11,8 @@ from apr.errors import FormatError, LimitError, check_limit
 _INTEGERS = range(-(1 << 63), 1 << 64)
 
 
-class _UnfitError(Exception):
-    """A value that the format cannot hold. Its path is gathered on the way out, which costs nothing."""
+class _InvalidValueError(Exception):
+    """A value that the format cannot hold. Each level adds to its path as the exception propagates."""
 
     def __init__(self, kind: type[Exception], reason: str) -> None:
         self.kind = kind
@@ -24,37 +24,41 @@ def check_value(value: object, key: str) -> Any:
     """A copy of `value` in plain Python types, or an error that names the path from `key` to the fault."""
     try:
         return _plain(value, MAX_DEPTH)
-    except _UnfitError as unfit:
-        steps = unfit.steps[::-1][:3] if unfit.kind is LimitError else unfit.steps[::-1]
+    except _InvalidValueError as invalid:
+        steps = invalid.steps[::-1][:3] if invalid.kind is LimitError else invalid.steps[::-1]
         path = (key + "".join(steps)).removeprefix(".").encode(errors="backslashreplace").decode()
-        raise unfit.kind(f"{path or 'the metadata'} {unfit.reason}") from None
+        raise invalid.kind(f"{path or 'the metadata'} {invalid.reason}") from None
 
 
 def check_stored(value: object, key: str) -> Any:
-    """As check_value, for a value from a file, where a fault is the file's."""
+    """As check_value, for a value from a file, so that an invalid one is a FormatError."""
     try:
         return check_value(value, key)
     except (TypeError, ValueError) as error:
         raise FormatError(f"bad metadata: {error}") from None
 
 
-def _plain(value: Any, room: int) -> Any:
+def _plain(value: Any, depth_left: int) -> Any:
     kind = type(value)
     if kind is str:
         if not _is_unicode(value):
-            raise _UnfitError(ValueError, "holds a lone surrogate, which UTF-8 cannot encode")
+            raise _InvalidValueError(ValueError, "holds a lone surrogate, which UTF-8 cannot encode")
         return value
     if value is None or kind is bool or kind is float:
         return value
     if kind is int:
         if value not in _INTEGERS:
-            raise _UnfitError(ValueError, "is an integer that does not fit in 64 bits")
+            raise _InvalidValueError(ValueError, "is an integer that does not fit in 64 bits")
         return value
     if isinstance(value, list | tuple | Mapping):
-        if not room:
-            raise _UnfitError(LimitError, f"is nested more than {MAX_DEPTH} deep")
-        return _plain_map(value, room - 1) if isinstance(value, Mapping) else _plain_list(value, room - 1)
-    return _plain(_unwrapped(value), room)
+        if not depth_left:
+            raise _InvalidValueError(LimitError, f"is nested more than {MAX_DEPTH} deep")
+        return (
+            _plain_map(value, depth_left - 1)
+            if isinstance(value, Mapping)
+            else _plain_list(value, depth_left - 1)
+        )
+    return _plain(_unwrapped(value), depth_left)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -67,7 +71,7 @@ def _unwrapped(value: Any) -> Any:
     if hasattr(value, "__array_interface__") and getattr(value.dtype, "kind", "O") not in "mMOc":
         unwrapped = value.tolist()
         return float(value) if type(unwrapped) is type(value) else unwrapped
-    raise _UnfitError(
+    raise _InvalidValueError(
         TypeError,
         f"is of type {type(value).__name__}, which metadata cannot hold: "
         "use None, a bool, number, string, list or dict, or attach it as a file",
@@ -81,8 +85,8 @@ def _is_unicode(text: str) -> bool:
         return False
 
 
-def _plain_list(items: list[Any] | tuple[Any, ...], room: int) -> list[Any]:
-    # Vocabularies and filterbanks are long and of one type, so they are checked whole.
+def _plain_list(items: list[Any] | tuple[Any, ...], depth_left: int) -> list[Any]:
+    # Vocabularies and filterbanks are long and of one type, so they are checked in bulk.
     kinds = set(map(type, items))
     if (
         kinds == {float}
@@ -93,22 +97,22 @@ def _plain_list(items: list[Any] | tuple[Any, ...], room: int) -> list[Any]:
     result = []
     try:
         for item in items:
-            result.append(_plain(item, room))
-    except _UnfitError as unfit:
-        unfit.steps.append(f"[{len(result)}]")
+            result.append(_plain(item, depth_left))
+    except _InvalidValueError as invalid:
+        invalid.steps.append(f"[{len(result)}]")
         raise
     return result
 
 
-def _plain_map(items: Mapping[Any, Any], room: int) -> dict[str, Any]:
+def _plain_map(items: Mapping[Any, Any], depth_left: int) -> dict[str, Any]:
     result = {}
     for key, item in items.items():
         if not isinstance(key, str):
-            raise _UnfitError(TypeError, f"has the key {key!r:.40}, but keys must be strings")
+            raise _InvalidValueError(TypeError, f"has the key {key!r:.40}, but keys must be strings")
         try:
-            result[_plain(key, room)] = _plain(item, room)
-        except _UnfitError as unfit:
-            unfit.steps.append(f".{key:.80}")
+            result[_plain(key, depth_left)] = _plain(item, depth_left)
+        except _InvalidValueError as invalid:
+            invalid.steps.append(f".{key:.80}")
             raise
     return result
 

@@ -38,7 +38,7 @@ class _Key:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The key in a PEM file."""
         name = os.fspath(path)
-        if "-----BEGIN" in name:  # An OSError would quote it.
+        if "-----BEGIN" in name:  # An OSError would print the secret as a file name.
             raise ValueError(f"this is the text of a key, not its path; use {cls.__name__}.from_pem()")
         with open(name, "rb") as file, located(name):
             try:

@@ -25,7 +25,9 @@ def argon2id(password: bytes, salt: bytes, memory_kib: int, passes: int) -> byte
     try:
         return nacl.pwhash.argon2id.kdf(KEY_SIZE, password, salt, passes, memory_kib * KIB)
     except nacl.exceptions.RuntimeError:
-        raise LimitError(f"its password needs {memory_kib:,} KiB of memory, which is not to be had") from None
+        raise LimitError(
+            f"its password needs {memory_kib:,} KiB of memory, which could not be allocated"
+        ) from None
 
 
 def shared_secret(identity: Identity, public_key: bytes) -> bytes | None:

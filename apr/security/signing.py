@@ -17,8 +17,8 @@ def sign(message: bytes, key: SigningKey) -> bytes:
     return signer.sign(message).signature + bytes(signer.verify_key)
 
 
-def refuse_breaking(signer: SigningKey | None, drop_signature: bool) -> None:
-    """Before a signed file is edited: the caller must have said what becomes of the signature."""
+def require_signature_choice(signer: SigningKey | None, drop_signature: bool) -> None:
+    """Before a signed file is edited: the caller must choose to sign it again or to drop the signature."""
     if signer is None and not drop_signature:
         raise SignatureError(
             "it is signed, and a change breaks the signature: "

@@ -39,6 +39,7 @@ class ArrayData(Data):
 
 
 def _copy_elements(array: NDArray[Any], first: int, out: NDArray[Any]) -> None:
+    """out[:] = array.flat[first : first + len(out)], by whole rows where possible."""
     if array.ndim <= 1:
         out[:] = array.reshape(-1)[first : first + len(out)]
         return
@@ -75,13 +76,13 @@ def tensors_of(arrays: Mapping[str, object]) -> dict[str, Tensor]:
     """The same memory under a second name becomes an alias."""
     tensors: dict[str, Tensor] = {}
     first_names: dict[Hashable, str] = {}
-    held = list(arrays.items())  # An address or an id is unique only while its owner lives.
-    for name, value in held:
+    items = list(arrays.items())  # Keeps the arrays alive, so that no address or id is reused.
+    for name, value in items:
         tensor = tensor_of(name, value)
         array = value.data if isinstance(value, QuantizedTensor) else np.asarray(value)
         # Empty arrays share addresses by chance.
-        place = array.__array_interface__["data"][0] if array.size else ("object", id(value))
-        identity = (place, array.strides, array.dtype, tensor.dtype, tensor.shape)
+        address = array.__array_interface__["data"][0] if array.size else ("object", id(value))
+        identity = (address, array.strides, array.dtype, tensor.dtype, tensor.shape)
         first = name if isinstance(value, np.generic) else first_names.setdefault(identity, name)
         tensors[name] = tensor if first == name else tensors[first]._replace(alias=first)
     return tensors

@@ -13,11 +13,11 @@ Progress = Callable[[int, int], object]
 Result = TypeVar("Result")
 
 _BYTES_WORTH_A_THREAD = 512 * KIB
-_BYTES_WORTH_A_CALL = 16 * KIB
+_TASK_OVERHEAD = 16 * KIB  # a task's fixed cost, in bytes of equal work
 _RESULTS_WAITING_PER_THREAD = 8
-# Where order does not matter, a thread takes this much at once. Two that fill the same fresh huge page
-# would both have it cleared.
-_STRETCH = 12 * MIB
+# Where order does not matter, a thread takes tasks in batches of up to this many bytes. That keeps two
+# threads from faulting in the same huge page, which the kernel would then zero twice.
+_BATCH_SIZE = 12 * MIB
 
 
 class Task(NamedTuple):
@@ -29,7 +29,7 @@ class Task(NamedTuple):
 
 
 class Job:
-    """The threads and the progress report that a caller asked for."""
+    """An operation's thread count and progress callback."""
 
     def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
         if progress is not None and not callable(progress):
@@ -47,29 +47,29 @@ class Job:
         tasks: Iterable[Task],
         total: int,
         work: Callable[[Task], Result],
-        then: Callable[[Task, Result], None] | None = None,
+        on_result: Callable[[Task, Result], None] | None = None,
     ) -> None:
-        """Call `work` on every task, and `then` on each result, one at a time and in the tasks' order.
+        """Call `work` on every task, and `on_result` on each result, serially and in the tasks' order.
 
         `total` is the tasks' size in bytes. Of several errors, that of the earliest task is raised, so the
         thread count does not change it. No thread outlives the call.
         """
         count = max(1, min(self.threads, total // _BYTES_WORTH_A_THREAD))
-        stretch = 0 if then else min(_STRETCH, total // (4 * count))
-        run = _Run(tasks, work, then, count * _RESULTS_WAITING_PER_THREAD, stretch)
+        batch_size = 0 if on_result else min(_BATCH_SIZE, total // (4 * count))
+        run = _Scheduler(tasks, work, on_result, count * _RESULTS_WAITING_PER_THREAD, batch_size)
         report = self.progress
-        helpers = []
+        workers = []
         try:
             for _ in range(count - 1):
-                helper = threading.Thread(target=run.loop, name="apr")
-                helper.start()
-                helpers.append(helper)
+                worker = threading.Thread(target=run.loop, name="apr")
+                worker.start()
+                workers.append(worker)
             # The caller works too, so it sees Ctrl-C within one chunk.
             run.loop(report and (lambda done: report(done, total)))
         finally:
             run.stop()
-            for helper in helpers:
-                helper.join()
+            for worker in workers:
+                worker.join()
         if run.errors:
             try:
                 raise run.errors[min(run.errors)]
@@ -79,39 +79,41 @@ class Job:
             report(total, total)
 
 
-class _Run(Generic[Result]):
+class _Scheduler(Generic[Result]):
+    """Hands out tasks to threads. At most `window` results wait for an earlier one to finish."""
+
     def __init__(
         self,
         tasks: Iterable[Task],
         work: Callable[[Task], Result],
-        then: Callable[[Task, Result], None] | None,
+        on_result: Callable[[Task, Result], None] | None,
         window: int,
-        stretch: int,
+        batch_size: int,
     ) -> None:
         self._tasks = iter(tasks)
         self._work = work
-        self._then = then
+        self._on_result = on_result
         self._window = window
-        self._stretch = stretch
+        self._batch_size = batch_size
         self._changed = threading.Condition()
         self._waiting: dict[int, tuple[Task, Result]] = {}
         self._taken = self._delivered = self._bytes_done = 0
         self._stopped = self._interrupted = False
         self.errors: dict[int, BaseException] = {}
 
-    def stop(self, *, at_once: bool = False) -> None:
-        """Tasks that were taken still run, as one may hold an earlier error, unless it must be `at_once`."""
+    def stop(self, *, immediately: bool = False) -> None:
+        """Hand out no more tasks. Unless `immediately`, those handed out finish: one may fail earlier."""
         with self._changed:
             self._stopped = True
-            self._interrupted |= at_once
+            self._interrupted |= immediately
             self._changed.notify_all()
 
     def loop(self, report: Callable[[int], object] | None = None) -> None:
         index = done = 0
         try:
-            while stretch := self._take(done):
+            while batch := self._take(done):
                 done = 0
-                for index, task in stretch:
+                for index, task in batch:
                     if self._interrupted:
                         return
                     if report:
@@ -120,26 +122,26 @@ class _Run(Generic[Result]):
                     done += task.stop - task.start
         except BaseException as error:
             self.errors[index if isinstance(error, Exception) else -1] = error
-            self.stop(at_once=not isinstance(error, Exception))
+            self.stop(immediately=not isinstance(error, Exception))
 
     def _take(self, done: int) -> list[tuple[int, Task]]:
         """Count `done` bytes as finished, and take the next tasks with their numbers."""
-        stretch, size = [], 0
+        batch, size = [], 0
         with self._changed:
             self._bytes_done += done
-            while self._then and not self._stopped and self._taken - self._delivered >= self._window:
+            while self._on_result and not self._stopped and self._taken - self._delivered >= self._window:
                 self._changed.wait()
             for task in () if self._stopped else self._tasks:
-                stretch.append((self._taken, task))
+                batch.append((self._taken, task))
                 self._taken += 1
-                size += task.stop - task.start + _BYTES_WORTH_A_CALL
-                if size >= self._stretch:
+                size += task.stop - task.start + _TASK_OVERHEAD
+                if size >= self._batch_size:
                     break
-        return stretch
+        return batch
 
     def _deliver(self, index: int, task: Task, result: Result) -> None:
-        """Leave an early result for the thread whose turn it is, so that nobody waits for a slow chunk."""
-        if self._then is None:
+        """Pass on results in order. One that is early is queued, and its thread goes on to the next task."""
+        if self._on_result is None:
             return
         with self._changed:
             if index != self._delivered:
@@ -147,7 +149,7 @@ class _Run(Generic[Result]):
                 return
         ready: tuple[Task, Result] | None = (task, result)
         while ready:
-            self._then(*ready)
+            self._on_result(*ready)
             with self._changed:
                 self._delivered += 1
                 ready = self._waiting.pop(self._delivered, None)

@@ -17,12 +17,12 @@ from apr.tensors.job import Job, Task
 from apr.tensors.recoded import recoded
 from apr.tensors.source import Source, Tensor
 
-_SMALL = 64 * KIB
-_WORTH_HUGE_PAGES = 2048 * KIB
+_LARGEST_ON_HEAP = 64 * KIB
+_HUGE_PAGE = 2048 * KIB
 
 
-class Request(NamedTuple):
-    """A range of bytes, and the array that it makes."""
+class ArrayRequest(NamedTuple):
+    """An array to read: where its bytes start in `data`, and its type and shape."""
 
     data: Data
     start: int
@@ -34,7 +34,7 @@ class Request(NamedTuple):
         return self.start + self.dtype.nbytes(self.shape)
 
 
-def request_for(source: Source, name: str, dtype: DType | None, rows: range | None = None) -> Request:
+def array_request(source: Source, name: str, dtype: DType | None, rows: range | None = None) -> ArrayRequest:
     """Tensor `name` or some consecutive rows of it, dequantized or cast to `dtype` if it is floating."""
     tensor: Tensor = source.tensors[name]
     if tensor.dtype not in DTYPES:
@@ -44,40 +44,41 @@ def request_for(source: Source, name: str, dtype: DType | None, rows: range | No
     if dtype is not None and (stored.floating or stored.quantized):
         tensor, stored = recoded(tensor, dtype.name, f"{source.name}: tensor {name!r}"), dtype
     if rows is None:
-        return Request(tensor.data, 0, stored, tensor.shape)
+        return ArrayRequest(tensor.data, 0, stored, tensor.shape)
     start, shape = (rows.start, *tensor.shape[1:]), (len(rows), *tensor.shape[1:])
     if not (stored.fits(start) and stored.fits(shape)):
         raise ValueError(
             f"these elements of {name!r} are not whole {stored.name} blocks; pass dtype='float32'"
         )
-    return Request(tensor.data, stored.nbytes(start), stored, shape)
+    return ArrayRequest(tensor.data, stored.nbytes(start), stored, shape)
 
 
 def load_all(
     source: Source, dtype: DType | None, job: Job, *, mapped: bool, writable: bool
 ) -> dict[str, Array]:
     """Every tensor, in order. An alias gives the same array as its tensor, and an exact one is never cast."""
-    own: Mapping[str, Tensor] = {
+    unaliased: Mapping[str, Tensor] = {
         name: tensor for name, tensor in source.tensors.items() if tensor.alias is None
     }
-    source.allow_decoding(sum(tensor.data.size for tensor in own.values()))
+    source.allow_decoding(sum(tensor.data.size for tensor in unaliased.values()))
     requests = [
-        request_for(source, name, None if tensor.exact and _is_plain(tensor) else dtype)
-        for name, tensor in own.items()
+        array_request(source, name, None if tensor.exact and _is_unquantized(tensor) else dtype)
+        for name, tensor in unaliased.items()
     ]
-    arrays = dict(zip(own, fulfil(requests, job, mapped=mapped, writable=writable), strict=True))
+    arrays = dict(zip(unaliased, read_arrays(requests, job, mapped=mapped, writable=writable), strict=True))
     return {name: arrays[tensor.alias or name] for name, tensor in source.tensors.items()}
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _is_unquantized(tensor: Tensor) -> bool:
     return tensor.dtype in DTYPES and not DTYPES[tensor.dtype].quantized
 
 
-def fulfil(requests: Sequence[Request], job: Job, *, mapped: bool, writable: bool) -> list[Array]:
+def read_arrays(requests: Sequence[ArrayRequest], job: Job, *, mapped: bool, writable: bool) -> list[Array]:
+    """The arrays, with checksums verified. If `mapped`, they are views of the file where possible."""
     views = [_view(request) if mapped else None for request in requests]
     sizes = [request.stop - request.start for request in requests]
-    fresh = iter(_buffers([size for size, view in zip(sizes, views, strict=True) if view is None]))
-    buffers = [next(fresh) if view is None else view for view in views]
+    allocated = iter(_buffers([size for size, view in zip(sizes, views, strict=True) if view is None]))
+    buffers = [next(allocated) if view is None else view for view in views]
     for request in requests:
         request.data.expect(request.start, request.stop)
     tasks = (
@@ -92,7 +93,7 @@ def fulfil(requests: Sequence[Request], job: Job, *, mapped: bool, writable: boo
     ]
 
 
-def _view(request: Request) -> memoryview | None:
+def _view(request: ArrayRequest) -> memoryview | None:
     view = request.data.view(request.start, request.stop)
     if view is None or request.dtype.quantized:
         return view
@@ -100,11 +101,11 @@ def _view(request: Request) -> memoryview | None:
 
 
 def _buffers(sizes: Sequence[int]) -> list[memoryview]:
-    large = [size for size in sizes if size > _SMALL]
-    if sum(large) < _WORTH_HUGE_PAGES:
+    large = [size for size in sizes if size > _LARGEST_ON_HEAP]
+    if sum(large) < _HUGE_PAGE:
         return [np.empty(size, np.uint8).data for size in sizes]
     pages = iter(allocate(large))
-    return [next(pages) if size > _SMALL else np.empty(size, np.uint8).data for size in sizes]
+    return [next(pages) if size > _LARGEST_ON_HEAP else np.empty(size, np.uint8).data for size in sizes]
 
 
 def _fill_or_check(task: Task) -> None:
@@ -115,7 +116,7 @@ def _fill_or_check(task: Task) -> None:
         request.data.read_into(task.start, buffer[task.start - request.start : task.stop - request.start])
 
 
-def _as_array(buffer: memoryview, request: Request) -> Array:
+def _as_array(buffer: memoryview, request: ArrayRequest) -> Array:
     if request.dtype.quantized:
         return QuantizedTensor(np.frombuffer(buffer, np.uint8), request.dtype.name, request.shape)
     return np.frombuffer(buffer, numpy_dtype(request.dtype)).reshape(request.shape)

@@ -43,12 +43,12 @@ class PathSet:
 
     def add(self, path: str, error: type[Exception] = FormatError) -> None:
         check_path(path, error)
-        keyed = _keyed(path)
-        place = bisect(self._keys, keyed)
+        key = _sort_key(path)
+        place = bisect(self._keys, key)
         _check_neighbours(
-            [*self._keys[max(0, place - 1) : place], keyed, *self._keys[place : place + 1]], error
+            [*self._keys[max(0, place - 1) : place], key, *self._keys[place : place + 1]], error
         )
-        self._keys.insert(place, keyed)
+        self._keys.insert(place, key)
 
 
 def check_paths(paths: Iterable[str], error: type[Exception] = FormatError) -> None:
@@ -56,12 +56,12 @@ def check_paths(paths: Iterable[str], error: type[Exception] = FormatError) -> N
     keys = []
     for path in paths:
         check_path(path, error)
-        keys.append(_keyed(path))
+        keys.append(_sort_key(path))
     _check_neighbours(sorted(keys), error)
 
 
-def _keyed(path: str) -> tuple[str, str]:
-    # With the lowest character as the separator, what is in a folder sorts right after it.
+def _sort_key(path: str) -> tuple[str, str]:
+    # With the lowest character as the separator, a folder's contents sort directly after its name.
     return path.casefold().replace("/", "\0") + "\0", path
 
 

@@ -10,7 +10,7 @@ from apr.dtypes import float_dtype
 from apr.metadata.core import Metadata
 from apr.tensors.arrays import Array
 from apr.tensors.info import ModelInfo
-from apr.tensors.loading import fulfil, request_for
+from apr.tensors.loading import array_request, read_arrays
 from apr.tensors.options import Access
 from apr.tensors.source import Source, Tensor
 
@@ -57,24 +57,28 @@ class Reader(Mapping[str, Array]):
     def read_tensor(self, name: str, *, rows: slice | None = None, dtype: DTypeLike | None = None) -> Array:
         """A tensor, or a slice of its first axis. `dtype` dequantizes it, or casts it if it is floating."""
         source, tensor = self._open_source(), self._tensor(name)
-        picked = span = None
+        selected = span = None
         size = tensor.data.size
         if rows is not None:
             if not isinstance(rows, slice):
                 raise TypeError(f"rows must be a slice, not {type(rows).__name__}")
             if not tensor.shape:
                 raise ValueError(f"tensor {name!r} is a scalar, which has no rows")
-            picked = range(tensor.shape[0])[rows]
-            span = range(min(picked[0], picked[-1]), max(picked[0], picked[-1]) + 1) if picked else range(0)
+            selected = range(tensor.shape[0])[rows]
+            span = (
+                range(min(selected[0], selected[-1]), max(selected[0], selected[-1]) + 1)
+                if selected
+                else range(0)
+            )
             size = size * len(span) // max(1, tensor.shape[0])
         source.allow_decoding(size)
-        request = request_for(source, name, None if dtype is None else float_dtype(dtype), span)
+        request = array_request(source, name, None if dtype is None else float_dtype(dtype), span)
         mapped = self._access.mmap
-        [array] = fulfil([request], self._access.job, mapped=mapped, writable=not mapped)
-        return array[:: picked.step] if picked and picked.step != 1 else array
+        [array] = read_arrays([request], self._access.job, mapped=mapped, writable=not mapped)
+        return array[:: selected.step] if selected and selected.step != 1 else array
 
     def close(self) -> None:
-        """Let go of the files. Arrays that were read stay valid."""
+        """Close the files. Arrays that were read stay valid."""
         self._closed = True
         self._source.close()
 

@@ -1,4 +1,4 @@
-"""Filling a module from a file."""
+"""Loading a file's tensors into a module."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -41,15 +41,15 @@ def load_model(
         names = [slot.name for slots in groups for slot in slots if slot.name in opened.tensors]
         tensors = read_weights(opened, names, access)
         found = [(slots, _common_value(slots, tensors)) for slots in groups]
-    _rebuild_buffers(model, [slots for slots, value in found if value is None and _is_lost(slots)])
+    _rebuild_buffers(model, [slots for slots, value in found if value is None and _needs_rebuilding(slots)])
 
     taken = set()
     for slots, value in found:
         if value is None:
             continue
         target = slots[0].tensor
-        keeps_blocks = isinstance(value, QuantizedWeight) and all(slot.takes_blocks for slot in slots)
-        if target.is_meta or isinstance(target, QuantizedWeight) or (keeps_blocks and target.is_cpu):
+        stays_quantized = isinstance(value, QuantizedWeight) and all(slot.accepts_quantized for slot in slots)
+        if target.is_meta or isinstance(target, QuantizedWeight) or (stays_quantized and target.is_cpu):
             # What is tied in the file but not in the model must not share its memory.
             place(value.to(target.dtype, copy=id(value) in taken), slots)
             taken.add(id(value))
@@ -59,7 +59,7 @@ def load_model(
     return unmatched
 
 
-def listed(names: Sequence[str]) -> str:
+def name_list(names: Sequence[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
 
@@ -70,8 +70,8 @@ def _match(groups: list[list[Slot]], source: Source, strict: bool) -> Unmatched:
     missing = [slot.name for group in absent for slot in group if slot.persistent]
     unexpected = [name for name in stored if name not in slots]
     if strict and (missing or unexpected):
-        faults = [f"it lacks {listed(missing)}"] if missing else []
-        faults += [f"the model has no place for {listed(unexpected)}"] if unexpected else []
+        faults = [f"it lacks {name_list(missing)}"] if missing else []
+        faults += [f"the model has no place for {name_list(unexpected)}"] if unexpected else []
         raise ModelTypeError(f"{', and '.join(faults)}. Pass strict=False to load the rest")
     for name, slot in slots.items():
         if name in stored and stored[name].shape != tuple(slot.tensor.shape):
@@ -86,18 +86,18 @@ def _common_value(slots: list[Slot], tensors: Mapping[str, torch.Tensor]) -> tor
     names = [slot.name for slot in slots if slot.name in tensors]
     for name in names[1:]:
         if tensors[name] is not tensors[names[0]] and not torch.equal(tensors[name], tensors[names[0]]):
-            raise ModelTypeError(f"the model ties {listed(names)}, but their values differ. Untie them")
+            raise ModelTypeError(f"the model ties {name_list(names)}, but their values differ. Untie them")
     return tensors[names[0]] if names else None
 
 
-def _is_lost(slots: list[Slot]) -> bool:
+def _needs_rebuilding(slots: list[Slot]) -> bool:
     """Whether this is a buffer that no file holds, and that building on the meta device left empty."""
     return slots[0].tensor.is_meta and not any(slot.persistent for slot in slots)
 
 
-def _rebuild_buffers(model: nn.Module, lost: list[list[Slot]]) -> None:
+def _rebuild_buffers(model: nn.Module, empty: list[list[Slot]]) -> None:
     by_module: dict[nn.Module, list[list[Slot]]] = defaultdict(list)
-    for slots in lost:
+    for slots in empty:
         by_module[slots[0].module].append(slots)
     rebuilt = []
     for groups in by_module.values():
@@ -126,7 +126,7 @@ def _initializer(model: nn.Module, slot: Slot) -> Callable[[], object]:
 
 
 def _initialized(slots: list[Slot], initialize: Callable[[], object], filler: int) -> list[torch.Tensor]:
-    """What `initialize` makes of one module's buffers. It sees stand-ins, so that it changes nothing else."""
+    """What `initialize` makes of one module's buffers. It runs on placeholders, so no weight changes."""
     held = [(slot, slot.tensor) for group in tied_slots(slots[0].module) for slot in group]
     try:
         for slot, tensor in held:

@@ -17,8 +17,8 @@ from apr.quant.tensor import QuantizedTensor
 from apr.torch.weight import QuantizedWeight, ReadOnlyWeight, floats_of
 
 
-class _Team:
-    """torch's OpenMP threads. They spin between operations, so our own would fight them for cores."""
+class _OpenMpPool:
+    """torch's OpenMP threads. The kernels run on them, since they busy-wait and would starve others."""
 
     address = 0
 
@@ -34,8 +34,8 @@ class _Team:
         cls.address = 0
 
 
-_Team.find()
-os.register_at_fork(after_in_child=_Team.forget)  # GNU OpenMP hangs in a forked child.
+_OpenMpPool.find()
+os.register_at_fork(after_in_child=_OpenMpPool.forget)  # GNU OpenMP hangs in a forked child.
 
 
 def _as_numpy(x: torch.Tensor) -> NDArray[Any]:
@@ -54,7 +54,7 @@ def _product(x: torch.Tensor, blocks: QuantizedTensor) -> torch.Tensor:
         for outputs, panel in panels(blocks, threads=1):
             torch.mm(rows, torch.from_numpy(panel).T, out=results[:, outputs])
     else:
-        multiply(np.ascontiguousarray(array), blocks, y, torch.get_num_threads(), _Team.address)
+        multiply(np.ascontiguousarray(array), blocks, y, torch.get_num_threads(), _OpenMpPool.address)
     return torch.from_numpy(y)
 
 
@@ -77,7 +77,7 @@ class _TrackedProduct(torch.autograd.Function):
 
 class _Quantized(nn.Module):
     def _apply(self, change: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """`to`, `half` and the like. On the CPU the blocks stay, and only stand for another dtype."""
+        """`to`, `half` and the like. On the CPU the blocks stay, and only the reported dtype changes."""
         weight = self._parameters["weight"]
         if isinstance(weight, QuantizedWeight):
             sample = change(torch.empty(0, dtype=weight.dtype, device="cpu"))
@@ -157,7 +157,7 @@ class Slot(NamedTuple):
         return self.attribute not in self.module._non_persistent_buffers_set
 
     @property
-    def takes_blocks(self) -> bool:
+    def accepts_quantized(self) -> bool:
         renormalizes = getattr(self.module, "max_norm", None) is not None
         is_weight = self.attribute == "weight" and "weight" in self.module._parameters
         return is_weight and type(self.module) in _QUANTIZED and not renormalizes
@@ -175,7 +175,7 @@ def tied_slots(model: nn.Module) -> Iterator[list[Slot]]:
 
 def place(tensor: torch.Tensor, slots: list[Slot]) -> None:
     """Put one tensor in tied slots. It stays quantized if all their modules can compute with blocks."""
-    quantized = isinstance(tensor, QuantizedWeight) and all(slot.takes_blocks for slot in slots)
+    quantized = isinstance(tensor, QuantizedWeight) and all(slot.accepts_quantized for slot in slots)
     if isinstance(tensor, ReadOnlyWeight) and not quantized:
         tensor = tensor.dequantize()
     former = slots[0].tensor

@@ -19,7 +19,7 @@ from apr.metadata.values import parse_json
 from apr.tensors.names import check_path
 from apr.tensors.options import Access, OpenOptions, Readable
 from apr.tensors.source import Source
-from apr.torch.loading import listed
+from apr.torch.loading import name_list
 from apr.torch.modules import place, tied_slots
 from apr.torch.state_dict import float_type, open_tensors, read_weights
 from apr.torch.weight import ReadOnlyWeight
@@ -56,7 +56,7 @@ def from_pretrained(
                 f"{settings['model_type']!r:.60}, and {_NO_CODE}"
             )
         local = {"local_files_only": True, "trust_remote_code": False}
-        with _small_files(opened, settings) as folder, _blaming("its config or tokenizer"):
+        with _config_folder(opened, settings) as folder, _translating_errors("its config or tokenizer"):
             config = transformers.AutoConfig.from_pretrained(folder, **local)
             tokenizer = generation = None
             if any(fnmatchcase(name, pattern) for name in os.listdir(folder) for pattern in _VOCABULARIES):
@@ -97,7 +97,7 @@ def _without_code(value: Any) -> Any:
 
 
 @contextmanager
-def _small_files(source: Source, settings: dict[str, Any]) -> Iterator[str]:
+def _config_folder(source: Source, settings: dict[str, Any]) -> Iterator[str]:
     """A private folder of the config and the tokenizer's files, which transformers reads only by path."""
     files = {path: data for path, data in source.files.items() if path.endswith(_DATA_SUFFIXES)}
     source.allow_decoding(sum(data.size for data in files.values()))
@@ -113,7 +113,7 @@ def _small_files(source: Source, settings: dict[str, Any]) -> Iterator[str]:
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def _translating_errors(what: str) -> Iterator[None]:
     try:
         yield
     except (AprError, MemoryError):
@@ -127,8 +127,8 @@ def _blaming(what: str) -> Iterator[None]:
 
 
 def _build(transformers: Any, config: Any, weights: dict[str, torch.Tensor], dtype: torch.dtype) -> Any:
-    """transformers renames and ties the weights and computes the buffers. Blocks pass through whole."""
-    with _blaming("its config and weights"):
+    """transformers renames and ties the weights and computes the buffers. Quantized weights stay so."""
+    with _translating_errors("its config and weights"):
         model, report = _model_class(transformers, config).from_pretrained(
             None,
             config=config,
@@ -144,7 +144,7 @@ def _build(transformers: Any, config: Any, weights: dict[str, torch.Tensor], dty
             f"tensor {name!r}: its config needs the shape {tuple(expected)}, found {tuple(found)}"
         )
     if missing := sorted(report["missing_keys"]):
-        raise FormatError(f"{type(model).__name__} needs tensors that it lacks: {listed(missing)}")
+        raise FormatError(f"{type(model).__name__} needs tensors that it lacks: {name_list(missing)}")
     for slots in tied_slots(model):
         if isinstance(slots[0].tensor, ReadOnlyWeight):
             place(slots[0].tensor, slots)

@@ -16,7 +16,7 @@ from apr.garbage import without_full_collections
 from apr.quant.quantize import dequantize
 from apr.quant.tensor import QuantizedTensor
 from apr.tensors.arrays import Array
-from apr.tensors.loading import fulfil, load_all, request_for
+from apr.tensors.loading import array_request, load_all, read_arrays
 from apr.tensors.options import Access, OpenOptions, Path, Readable, SaveOptions
 from apr.tensors.source import Source
 from apr.torch.weight import QuantizedWeight, ReadOnlyWeight, as_tensor
@@ -89,12 +89,12 @@ def open_tensors(origin: Readable, access: Access) -> "closing[Source]":
 def read_weights(source: Source, names: Iterable[str], access: Access) -> dict[str, torch.Tensor]:
     """Quantized tensors as they are, mapped where the file allows, and the others as writable copies."""
     origins = {name: source.tensors[name].alias or name for name in names}
-    requests = {origin: request_for(source, origin, None) for origin in origins.values()}
+    requests = {origin: array_request(source, origin, None) for origin in origins.values()}
     source.allow_decoding(sum(request.data.size for request in requests.values()))
     tensors: dict[str, torch.Tensor] = {}
     for quantized in (True, False):
         batch = {name: request for name, request in requests.items() if request.dtype.quantized == quantized}
-        arrays = fulfil(
+        arrays = read_arrays(
             [*batch.values()], access.job, mapped=quantized and access.mmap, writable=not quantized
         )
         tensors |= dict(zip(batch, map(_tensor_of, arrays), strict=True))

@@ -14,7 +14,7 @@ _aten = torch.ops.aten
 
 
 def as_tensor(array: NDArray[Any]) -> torch.Tensor:
-    """A tensor on a writable array's memory. torch has no read-only tensors, so a map must never get here."""
+    """A tensor on a writable array's memory. torch has no read-only tensors, so never pass a mapped array."""
     if hasattr(np, array.dtype.name):
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
@@ -68,7 +68,7 @@ class ReadOnlyWeight(torch.Tensor):
             "use its dequantize(), or save it with apr.torch.save"
         )
 
-    # These would change a temporary copy, or hand out the address of nothing.
+    # These would change a temporary copy, or return a pointer to no storage.
     __setitem__ = data_ptr = untyped_storage = storage = _refuse
     data = property(torch.Tensor.detach, _refuse)
 
@@ -98,7 +98,7 @@ class QuantizedWeight(ReadOnlyWeight):
 
 
 class _WeightView(ReadOnlyWeight):
-    """A slice or a transpose of a weight. As a plain tensor it would take a write, and lose it."""
+    """A slice or a transpose of a weight. Read-only, since a write would change only a copy."""
 
     _floats: torch.Tensor
 

@@ -85,7 +85,7 @@ def _open(storage: Storage, access: Access) -> tuple[Source, CheckedData]:
     )
     checksum = FileChecksum(inner, access.job.threads, wanted=access.check)
     if inner.size == data_start + CRC_SIZE:
-        checksum.require()  # No tensor will ask for it.
+        checksum.require()  # There is no tensor data whose first read would check it.
     tensors = {}
     for entry in entries:
         check_name(entry.name)
@@ -128,7 +128,7 @@ def _read_index(storage: Storage, start: int) -> tuple[list[_Entry], int]:
     storage.check_range(start, size)
     _check_index_limits(count, size)
     index = storage.read(start, size)
-    # Decoded, a list takes many times the room of its text, so the text is held to the limits first.
+    # Parsed JSON takes many times the memory of its text, so the limits are checked on the text first.
     _check_index_limits(index.count(b'"offset":'), size)
     if re.search(_LONG_SHAPE, index):
         raise LimitError(f"a tensor in its index has more than {MAX_DIMENSIONS} dimensions")
@@ -148,7 +148,7 @@ def _check_index_limits(count: int, size: int) -> None:
     check_limit("the index's size in bytes", size, MAX_TABLE_SIZE)
 
 
-def _front(mapping: dict[str, Any], source: Source) -> bytes:
+def _header(mapping: dict[str, Any], source: Source) -> bytes:
     text = to_object({}, mapping.pop("custom", {}), mapping, source.tensors)
     return _START.pack(MAGIC, len(text)) + text
 
@@ -188,9 +188,9 @@ class Apr1Target(FlatTarget):
         _check_index_limits(len(entries), len(index))
         mapping = checked_dict(source.metadata, "APR1")
         if mapping.keys() <= {"created_at", "custom"} and not self.options.sets_date:
-            mapping.pop("created_at", None)  # A date that nobody asked for is not worth a reserved key.
-        front = _front(mapping, source) + _INDEX_START.pack(len(entries), len(index)) + index
-        return [front, *(tensor.data for tensor in source.tensors.values())]
+            mapping.pop("created_at", None)  # Do not add the reserved key for an automatic date alone.
+        header = _header(mapping, source) + _INDEX_START.pack(len(entries), len(index)) + index
+        return [header, *(tensor.data for tensor in source.tensors.values())]
 
     def size(self, source: Source) -> int | None:
         size = super().size(source)
@@ -204,5 +204,5 @@ def edit_apr1(path: str, access: Access, metadata: Metadata) -> None:
     """Replace the metadata of the file at `path`, with its index and data copied as they are."""
     with located(path), closing(LocalFile(path, mmap=access.mmap)) as storage:
         source, rest = _open(storage, replace(access, check=True))
-        front = _front(checked_dict(metadata, "APR1"), source)
-        _write([front, rest], source.envelope.compression, path, access.job, sync=True)
+        header = _header(checked_dict(metadata, "APR1"), source)
+        _write([header, rest], source.envelope.compression, path, access.job, sync=True)

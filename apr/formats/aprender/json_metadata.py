@@ -1,6 +1,6 @@
 """Metadata as the JSON object of APR1 and v2, whose top level is `custom`.
 
-Whatever else there is to keep goes under one reserved key, which aprender carries along unread.
+Typed metadata and the names of exact tensors go under one reserved key, which aprender ignores.
 """
 
 import math

@@ -23,9 +23,9 @@ MAX_HEADER_SIZE = 100_000_000  # as in the safetensors library
 _LENGTH_SIZE = 8
 _LONGEST_ENTRY = 1 << 16
 _QUOTES_IN_ENTRY = 10  # around its name, its three keys and its type
-_STRINGS = "__metadata__"
-_OURS = "apr"  # the key, among the strings, of the JSON that holds what strings cannot
-_STAMPS = ("created_at", "aprender_version")
+_METADATA = "__metadata__"
+_APR_KEY = "apr"  # in __metadata__: JSON of all the metadata that is not a plain string
+_SET_BY_WRITER = ("created_at", "aprender_version")
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -59,8 +59,8 @@ def _parse_header(header: bytes) -> tuple[dict[str, _Entry], dict[str, str]]:
     name = None
     try:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
-        other_quotes = bytes(raw[_STRINGS]).count(b'"') + 2 if _STRINGS in raw else 0
-        strings = msgspec.json.decode(raw.pop(_STRINGS, b"{}"), type=dict[str, str] | None)
+        other_quotes = bytes(raw[_METADATA]).count(b'"') + 2 if _METADATA in raw else 0
+        strings = msgspec.json.decode(raw.pop(_METADATA, b"{}"), type=dict[str, str] | None)
         check_limit("the number of tensors", len(raw), MAX_ENTRIES)
         entries, decode = {}, msgspec.json.Decoder(_Entry).decode
         for name, text in raw.items():
@@ -90,7 +90,7 @@ def _refuse_repeated_keys(header: bytes) -> None:
 
     decode = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=_Key).decode
     for name, text in members(header, "its safetensors header").items():
-        if name != _STRINGS:
+        if name != _METADATA:
             members(text, f"tensor {name!r}")
 
 
@@ -108,11 +108,11 @@ def _check_coverage(entries: Mapping[str, _Entry], base: int, file_size: int) ->
 
 def _metadata_of(strings: dict[str, str]) -> tuple[Metadata, set[str]]:
     try:
-        ours = parse_json(strings[_OURS], "apr's metadata")
+        ours = parse_json(strings[_APR_KEY], "apr's metadata")
         metadata, exact = Metadata.from_dict(ours["metadata"]), set(ours["exact"])
-    except (AprError, KeyError, TypeError):  # Then the key, if it is there, is someone else's.
+    except (AprError, KeyError, TypeError):  # The key is absent, or another program wrote it.
         return Metadata(custom=dict(strings)), set()
-    others = {key: value for key, value in strings.items() if key != _OURS}
+    others = {key: value for key, value in strings.items() if key != _APR_KEY}
     return replace(metadata, custom=others | metadata.custom), exact
 
 
@@ -122,25 +122,25 @@ def strings_of(source: Source) -> dict[str, str]:
 
     mapping: dict[str, Any] = source.metadata.to_dict()
     custom = mapping.pop("custom", {})
-    strings = {key: value for key, value in custom.items() if isinstance(value, str) and key != _OURS}
+    strings = {key: value for key, value in custom.items() if isinstance(value, str) and key != _APR_KEY}
     if rest := {key: value for key, value in custom.items() if key not in strings}:
         mapping["custom"] = rest
     exact = [name for name, tensor in source.tensors.items() if tensor.exact]
-    if exact or mapping.keys() - _STAMPS:
-        strings[_OURS] = json.dumps({"metadata": mapping, "exact": exact}, sort_keys=True)
+    if exact or mapping.keys() - _SET_BY_WRITER:
+        strings[_APR_KEY] = json.dumps({"metadata": mapping, "exact": exact}, sort_keys=True)
     return dict(sorted(strings.items()))
 
 
 def safetensors_parts(tensors: Mapping[str, Tensor], strings: Mapping[str, str]) -> list[Part]:
-    if _STRINGS in tensors:
-        raise UnsupportedError(f"safetensors keeps the name {_STRINGS!r} for itself")
-    # Nothing may lie between tensors, so only the widest first leaves them all aligned.
+    if _METADATA in tensors:
+        raise UnsupportedError(f"safetensors keeps the name {_METADATA!r} for itself")
+    # Padding is not allowed, so the widest types go first to keep every tensor aligned.
     stored = sorted(tensors, key=lambda name: -_width(tensors[name].dtype))
     offsets, end = {}, 0
     for name in stored:
         offsets[name] = (end, end := end + tensors[name].data.size)
     entries = {name: _Entry(tensor.dtype, tensor.shape, offsets[name]) for name, tensor in tensors.items()}
-    header = msgspec.json.encode({_STRINGS: dict(strings), **entries} if strings else entries)
+    header = msgspec.json.encode({_METADATA: dict(strings), **entries} if strings else entries)
     header += b" " * (-len(header) % _LENGTH_SIZE)
     check_limit("the safetensors header's size in bytes", len(header), MAX_HEADER_SIZE)
     return [len(header).to_bytes(_LENGTH_SIZE, "little") + header, *(tensors[name].data for name in stored)]
@@ -165,7 +165,7 @@ SAFETENSORS_TYPES = Storable(
 
 
 def header_notes(source: Source) -> list[str]:
-    """The source's notes, and one on what of an .apr header cannot come along."""
+    """The source's notes, and one more if its model type or quality score will be lost."""
     lost = source.model_type != ModelType.CUSTOM or source.quality_score
     return [*source.notes, *["safetensors has no place for the model type or the quality score"] * bool(lost)]
 

@@ -1,4 +1,4 @@
-"""The rules between kinds of auxiliary data. What is absent, or of another type, contradicts nothing."""
+"""Checks between kinds of auxiliary data. A value that is absent or of another type is skipped."""
 
 from collections.abc import Callable
 from typing import Any

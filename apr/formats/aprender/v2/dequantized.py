@@ -69,7 +69,7 @@ class AprQ4(_Decoded):
         return values
 
 
-class LooseBlocks(_Decoded):
+class BlocksAcrossRows(_Decoded):
     """ggml's blocks over runs of `run` elements, each run padded to whole blocks."""
 
     def __init__(self, stored: Data, elements: int, dtype: DType, run: int) -> None:

@@ -66,8 +66,8 @@ _KNOWN = {
 _UNSET = {"model_type": "", **dict.fromkeys(("license", "data_source", "data_license"))}
 _UNSET_COUNTS = {"total_size": 0, "param_count": 0}
 
-# The inference engine drops all metadata if it meets two spellings of one key.
-_SPELLINGS = (
+# The inference engine drops all metadata if it meets two aliases of one key.
+_ALIASES = (
     ("hidden_size", "hidden_dim", "d_model", "n_embd"),
     ("num_layers", "num_hidden_layers", "n_layers", "n_layer"),
     ("num_heads", "num_attention_heads", "n_heads", "n_head"),
@@ -94,14 +94,14 @@ def read_metadata(found: Mapping[str, Any]) -> tuple[Metadata, set[str], int]:
 
 
 def write_metadata(metadata: Metadata, model_type: int, tensors: Mapping[str, Tensor]) -> bytes:
-    """The JSON object. A key of `custom` that would upset aprender's readers moves under the reserved key."""
+    """The JSON object. A key of `custom` that aprender would reject moves under the reserved key."""
     rest = checked_dict(metadata, "v2")
     custom = rest.pop("custom", {})
     unset = _UNSET | _UNSET_COUNTS
     own = {key: rest.pop(ours) for key, ours in _TYPED.items() if ours in rest}
     if model_type in _MODEL_TYPES.values():
         own["model_type"] = ModelType(model_type).name.lower()
-    misfits = [
+    moved = [
         key
         for key, value in custom.items()
         if key in _KNOWN
@@ -109,10 +109,10 @@ def write_metadata(metadata: Metadata, model_type: int, tensors: Mapping[str, Te
             key in _TYPED or not _KNOWN[key](value) or value == unset.get(key) or value != own.get(key, value)
         )
     ]
-    for spellings in _SPELLINGS:
-        fitting = [key for key in spellings if key in custom and _KNOWN[spellings[0]](custom[key])]
-        misfits += [key for key in spellings if key in custom and key not in fitting[:1]]
-    if misfits:
-        rest["custom"] = {key: custom.pop(key) for key in set(misfits)}
+    for aliases in _ALIASES:
+        fitting = [key for key in aliases if key in custom and _KNOWN[aliases[0]](custom[key])]
+        moved += [key for key in aliases if key in custom and key not in fitting[:1]]
+    if moved:
+        rest["custom"] = {key: custom.pop(key) for key in set(moved)}
     known = unset | {key: custom.pop(key) for key in _KNOWN if key in custom} | own
     return to_object({key: known[key] for key in _KNOWN if key in known}, custom, rest, tensors)

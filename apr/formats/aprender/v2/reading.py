@@ -55,20 +55,20 @@ class File(NamedTuple):
 def read_file(storage: Storage, access: Access) -> File:
     header = Header.parse(storage.read(0, SIZE))
     try:
-        return _lay_out(storage, header, access, Compression.NONE)
+        return _read_layout(storage, header, access, Compression.NONE)
     except AprError as error:
         # aprender's core sets these flags without compressing, so the file was tried as it is first.
         if not header.flags & (Flag.LZ4 | Flag.ZSTD):
             raise
-        fault_as_it_is = error
+        uncompressed_error = error
     compression = Compression.LZ4 if header.flags & Flag.LZ4 else Compression.ZSTD
     try:
         inner = _decompressed(storage, compression, decoded_limit(access.max_size))
     except AprError:
         if storage.read(SIZE, min(2, storage.size - SIZE)) in (b'{"', b"{}"):
-            raise fault_as_it_is from None
+            raise uncompressed_error from None
         raise
-    return _lay_out(inner, header, access, compression)
+    return _read_layout(inner, header, access, compression)
 
 
 def _decompressed(storage: Storage, compression: Compression, limit: int) -> Storage:
@@ -98,7 +98,7 @@ def _zstd_size(packed: memoryview, limit: int) -> int:
     return size
 
 
-def _lay_out(storage: Storage, header: Header, access: Access, compression: Compression) -> File:
+def _read_layout(storage: Storage, header: Header, access: Access, compression: Compression) -> File:
     metadata_end = header.metadata_offset + header.metadata_size
     if not SIZE <= header.metadata_offset <= metadata_end <= header.index_offset <= header.data_offset:
         raise FormatError("its header does not put the metadata, the index and the data in that order")
@@ -147,7 +147,7 @@ def source_of(file: File, storage: Storage) -> Source:
     metadata, exact, model_type = read_metadata(found)
     tensors = {name: tensor._replace(exact=name in exact) for name, tensor in _tensors(file).items()}
     if not any(tensor.data.size for tensor in tensors.values()):
-        file.checksum.require()  # No tensor will ask for it.
+        file.checksum.require()  # There is no tensor data whose first read would check it.
     notes = []
     if repeats := len(file.entries) - len(tensors):
         notes.append(f"left out {repeats:,} tensors that repeat an earlier name, as aprender does")

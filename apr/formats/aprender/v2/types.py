@@ -37,7 +37,20 @@ _CANDIDATES = {code: (name,) for name, code in CODES.items()} | {
 # The inference engine's converter gives code 0 to any type that it has no code for. Its early Q4_K
 # has the code and the size of aprender's Q4, so only the file's origin tells those two apart.
 _ENGINE_CANDIDATES = _CANDIDATES | {8: ("Q4_K", *_CANDIDATES[8])}
-_UNCODED = ("BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+_TYPES_WITHOUT_CODE = (
+    "BF16",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "IQ4_NL",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+)
 
 
 def _size(kind: str, elements: int) -> int:
@@ -57,7 +70,9 @@ def as_tensor(code: int, shape: tuple[int, ...], stored: Data, *, from_engine: b
         candidates = _CANDIDATES[code]
     if code == 0 and from_engine and stored.size != _size("F32", elements):
         fitting = [
-            kind for kind in _UNCODED if DTYPES[kind].fits(shape) and _size(kind, elements) == stored.size
+            kind
+            for kind in _TYPES_WITHOUT_CODE
+            if DTYPES[kind].fits(shape) and _size(kind, elements) == stored.size
         ]
         if fitting:
             return Tensor("_OR_".join(fitting), shape, stored)
@@ -81,11 +96,11 @@ def _is_row_padded(shape: tuple[int, ...], size: int) -> bool:
 
 
 def _decoded(kind: str, shape: tuple[int, ...], stored: Data, run: int | None = None) -> Tensor:
-    from apr.formats.aprender.v2.dequantized import AprQ4, AprQ8, LooseBlocks
+    from apr.formats.aprender.v2.dequantized import AprQ4, AprQ8, BlocksAcrossRows
 
     elements = math.prod(shape)
     if kind in DTYPES:
         return Tensor(
-            "F32", shape, LooseBlocks(stored, elements, DTYPES[kind], run or DTYPES[kind].block_length)
+            "F32", shape, BlocksAcrossRows(stored, elements, DTYPES[kind], run or DTYPES[kind].block_length)
         )
     return Tensor("F32", shape, (AprQ4 if kind == _APR_Q4 else AprQ8)(stored, elements))

@@ -21,16 +21,16 @@ from apr.tensors.options import Access
 from apr.tensors.source import Source
 from apr.tensors.target import FlatTarget, Naming, Part, Storable, write_parts
 
-# aprender's own writers cut what is longer, so its readers have never met it.
+# aprender's own writers truncate names and shapes to these limits.
 _LONGEST_NAME = 256
-_MOST_DIMENSIONS = 8
+_MAX_DIMENSIONS = 8
 
 
 def _padded(data: bytes) -> bytes:
     return data + bytes(-len(data) % ALIGNMENT)
 
 
-def _front(flags: int, count: int, metadata: bytes, index_size: int) -> Header:
+def _header(flags: int, count: int, metadata: bytes, index_size: int) -> Header:
     index_offset = SIZE + round_up(len(metadata), ALIGNMENT)
     return Header(flags, count, SIZE, len(metadata), index_offset, index_offset + index_size)
 
@@ -52,7 +52,7 @@ class V2Target(FlatTarget):
             key, rank, size = name.encode(), len(tensor.shape), tensor.data.size
             with located(f"tensor {name!r:.80}"):
                 check_limit("the size in bytes of its name in the v2 layout", len(key), _LONGEST_NAME)
-                check_limit("the number of its dimensions in the v2 layout", rank, _MOST_DIMENSIONS)
+                check_limit("the number of its dimensions in the v2 layout", rank, _MAX_DIMENSIONS)
             fields = (len(key), key, CODES[tensor.dtype], rank, *tensor.shape, offset, size)
             entries[key] = struct.pack(f"<H{len(key)}sBB{rank + 2}Q", *fields)
             data += (tensor.data, bytes(-size % ALIGNMENT))
@@ -61,7 +61,7 @@ class V2Target(FlatTarget):
         check_limit("the number of tensors", len(entries), MAX_ENTRIES)
         check_limit("the index's size in bytes", len(index), MAX_TABLE_SIZE)
         metadata = write_metadata(source.metadata, source.model_type, source.tensors)
-        header = _front(Flag.ROW_MAJOR, len(entries), metadata, len(index))
+        header = _header(Flag.ROW_MAJOR, len(entries), metadata, len(index))
         return [header.pack() + _padded(metadata) + index, *data]
 
 
@@ -73,9 +73,9 @@ def edit_v2(path: str, access: Access, metadata: Metadata) -> None:
         same_type = metadata.custom.get("model_type") == source.metadata.custom.get("model_type")
         text = write_metadata(metadata, source.model_type if same_type else ModelType.CUSTOM, source.tensors)
         flags = old.flags & ~int(Flag.LZ4 | Flag.ZSTD)
-        header = _front(flags, old.tensor_count, text, old.data_offset - old.index_offset)
+        header = _header(flags, old.tensor_count, text, old.data_offset - old.index_offset)
         rest = CheckedData(file.checksum, old.index_offset, file.end - old.index_offset)
-        # No checksum is added: that a file lacks them is what tells the meaning of its type codes.
+        # Missing checksums stay missing: they mark a file from the engine, whose type codes differ.
         parts: list[Part] = [header.pack(with_crc=bool(old.crc)) + _padded(text), rest]
         with AtomicFile(path, sync=True) as sink:
             write_parts(parts, sink, access.job, end_with_crc=file.has_footer)
