@@ -1,1 +1,27 @@
-"""The model families, and how each corresponds to its GGUF form."""
+"""The model families, and how each corresponds to its GGUF form. A family is imported when it is needed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from apr.architectures.base import Architecture
+
+
+class Family(NamedTuple):
+    path: str  # its module in this package, and its class
+    gguf: str  # the general.architecture that it restores
+    model_types: tuple[str, ...]  # in config.json, and in the text_config of a multimodal one
+
+    def load(self) -> "type[Architecture]":
+        module, name = self.path.split(".")
+        architecture: type[Architecture] = getattr(import_module(f"{__name__}.{module}"), name)
+        return architecture
+
+
+FAMILIES = (
+    Family("llama.Llama", "llama", ("llama",)),
+    Family("llama.Mistral", "llama", ("mistral",)),
+    Family("qwen2.Qwen2", "qwen2", ("qwen2",)),
+    Family("qwen3.Qwen3", "qwen3", ("qwen3",)),
+    Family("gpt2.Gpt2", "gpt2", ("gpt2",)),
+)

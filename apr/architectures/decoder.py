@@ -1,173 +1,201 @@
-"""The architectures that can be exported and restored. Adding one means adding an entry here.
+"""The usual decoder: RMS norms, grouped-query attention with RoPE, and a gated feed-forward network.
 
-Sizes and settings go by their GGUF keys, less the architecture's prefix.
+A family overrides the parts in which it differs.
 """
 
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
 
-LAYERS = "block_count"
-CONTEXT = "context_length"
-WIDTH = "embedding_length"
-INNER = "feed_forward_length"
-HEADS = "attention.head_count"
-KV_HEADS = "attention.head_count_kv"
-HEAD = "attention.key_length"
-VOCABULARY = "vocab_size"
-RMS_EPSILON = "attention.layer_norm_rms_epsilon"
-EPSILON = "attention.layer_norm_epsilon"
+from apr.architectures.base import Architecture
+from apr.architectures.keys import (
+    CONTEXT,
+    HEAD,
+    HEADS,
+    INNER,
+    KV_HEADS,
+    LAYERS,
+    RMS_EPSILON,
+    VALUE_HEAD,
+    VOCABULARY,
+    WIDTH,
+    Setting,
+)
+from apr.architectures.rope import DIVISORS, Rope, export_rope, restore_rope
+from apr.architectures.rule import Bias, Rule, Rules, chosen, under, weight
+from apr.errors import FormatError, UnsupportedError
+from apr.formats.gguf.values import Keys
+from apr.formats.huggingface.config import Files, Settings
+from apr.tensors.ops import AddOne, PermuteHeads
 
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
 HF_OUTPUT = "lm_head.weight"
 
-Length = str | tuple[str | int, ...]
-"""A size, or a product of sizes and numbers."""
-
-
-class Module(NamedTuple):
-    """A weight and perhaps its bias. `{}` in the names stands for a layer, and `shape` is GGUF's."""
-
-    gguf: str
-    hugging_face: str
-    shape: tuple[Length, ...]
-    bias: str = "never"  # or "optional", or "always"
-    transposed: bool = False  # a Conv1D, which Hugging Face stores as [in, out]
-    interleaved: bool = False  # llama.cpp rotates neighbouring rows of a head, Hugging Face its two halves
-
-
-class Architecture(NamedTuple):
-    name: str
-    classes: Mapping[str, str]  # each model_type and its class; the first is what a GGUF is restored as
-    prefix: str
-    modules: tuple[Module, ...]
-    settings: Mapping[str, str]  # the name in config.json of each GGUF key
-    defaults: Mapping[str, Any]  # what transformers assumes where config.json is silent
-    fixed: Mapping[str, tuple[Any, ...]]  # what llama.cpp cannot be told, and the values that it matches
-    derived: str  # a pattern for the tensors that llama.cpp computes by itself
-    rope: tuple[str, ...] = ()  # the kinds of RoPE scaling
-    any_head_size: bool = False  # or else it is the width over the head count
-
-    def modules_of(self, layers: int) -> Iterator[Module]:
-        """Every module of a model, under its own names."""
-        yield from (module for module in self.modules if "{}" not in module.gguf)
-        for layer in range(layers):
-            for module in self.modules:
-                if "{}" in module.gguf:
-                    yield module._replace(
-                        gguf=module.gguf.format(layer), hugging_face=module.hugging_face.format(layer)
-                    )
-
-
-def _decoder(
-    *, qkv_bias: str = "never", bias: str = "never", interleaved: bool = False
-) -> tuple[Module, ...]:
-    queries, values = (HEADS, HEAD), (KV_HEADS, HEAD)
-    return (
-        Module("token_embd", "embed_tokens", (VOCABULARY, WIDTH)),
-        Module("output_norm", "norm", (WIDTH,)),
-        Module("blk.{}.attn_norm", "layers.{}.input_layernorm", (WIDTH,)),
-        Module("blk.{}.attn_q", "layers.{}.self_attn.q_proj", (queries, WIDTH), qkv_bias, False, interleaved),
-        Module("blk.{}.attn_k", "layers.{}.self_attn.k_proj", (values, WIDTH), qkv_bias, False, interleaved),
-        Module("blk.{}.attn_v", "layers.{}.self_attn.v_proj", (values, WIDTH), qkv_bias),
-        Module("blk.{}.attn_output", "layers.{}.self_attn.o_proj", (WIDTH, queries), bias),
-        Module("blk.{}.ffn_norm", "layers.{}.post_attention_layernorm", (WIDTH,)),
-        Module("blk.{}.ffn_gate", "layers.{}.mlp.gate_proj", (INNER, WIDTH), bias),
-        Module("blk.{}.ffn_up", "layers.{}.mlp.up_proj", (INNER, WIDTH), bias),
-        Module("blk.{}.ffn_down", "layers.{}.mlp.down_proj", (WIDTH, INNER), bias),
-    )
-
-
-LLAMA = Architecture(
-    name="llama",
-    classes={"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM"},
-    prefix="model.",
-    modules=_decoder(qkv_bias="optional", bias="optional", interleaved=True),
-    settings={
-        LAYERS: "num_hidden_layers",
-        CONTEXT: "max_position_embeddings",
-        WIDTH: "hidden_size",
-        INNER: "intermediate_size",
-        HEADS: "num_attention_heads",
-        KV_HEADS: "num_key_value_heads",
-        HEAD: "head_dim",
-        RMS_EPSILON: "rms_norm_eps",
-        VOCABULARY: "vocab_size",
-    },
-    defaults={"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "tie_word_embeddings": False},
-    fixed={"hidden_act": ("silu", "swish")},
-    derived=r"(.*\.)?rotary_emb\.inv_freq",
-    rope=("default", "linear", "yarn", "llama3"),
-    any_head_size=True,
+COMPUTED_BY_LLAMA_CPP = "that llama.cpp computes itself"
+_OTHER_MODALITIES = (
+    r"(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\..*",
+    "for images or sound (convert again with --mmproj to get the vision projector)",
 )
 
-QWEN2 = LLAMA._replace(
-    name="qwen2",
-    classes={"qwen2": "Qwen2ForCausalLM"},
-    modules=_decoder(qkv_bias="always"),
-    defaults={**LLAMA.defaults, "max_position_embeddings": 32768},
-    rope=("default", "linear", "yarn"),
-    any_head_size=False,
-)
 
-QWEN3 = QWEN2._replace(
-    name="qwen3",
-    classes={"qwen3": "Qwen3ForCausalLM"},
-    modules=(
-        *_decoder(),
-        Module("blk.{}.attn_q_norm", "layers.{}.self_attn.q_norm", (HEAD,)),
-        Module("blk.{}.attn_k_norm", "layers.{}.self_attn.k_norm", (HEAD,)),
-    ),
-    defaults={**QWEN2.defaults, "head_dim": 128},
-    any_head_size=True,
-)
+class Decoder(Architecture):
+    settings: ClassVar[Mapping[str, Setting]] = {
+        LAYERS: Setting("num_hidden_layers"),
+        CONTEXT: Setting("max_position_embeddings"),
+        WIDTH: Setting("hidden_size"),
+        INNER: Setting("intermediate_size"),
+        HEADS: Setting("num_attention_heads"),
+        KV_HEADS: Setting("num_key_value_heads"),
+        HEAD: Setting("head_dim"),
+        RMS_EPSILON: Setting("rms_norm_eps", float),
+        VOCABULARY: Setting("vocab_size"),
+    }
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+    }
+    fixed: ClassVar[Mapping[str, tuple[Any, ...]]] = {"hidden_act": ("silu", "swish")}
+    measured = {
+        VOCABULARY: ("embed_tokens.weight", 0),
+        WIDTH: ("embed_tokens.weight", 1),
+        INNER: ("layers.0.mlp.gate_proj.weight", 0),
+    }
+    computed: ClassVar[tuple[str, ...]] = (DIVISORS,)
 
-GPT2 = Architecture(
-    name="gpt2",
-    classes={"gpt2": "GPT2LMHeadModel"},
-    prefix="transformer.",
-    modules=(
-        Module("token_embd", "wte", (VOCABULARY, WIDTH)),
-        Module("position_embd", "wpe", (CONTEXT, WIDTH)),
-        Module("output_norm", "ln_f", (WIDTH,), "always"),
-        Module("blk.{}.attn_norm", "h.{}.ln_1", (WIDTH,), "always"),
-        Module("blk.{}.attn_qkv", "h.{}.attn.c_attn", ((3, WIDTH), WIDTH), "always", transposed=True),
-        Module("blk.{}.attn_output", "h.{}.attn.c_proj", (WIDTH, WIDTH), "always", transposed=True),
-        Module("blk.{}.ffn_norm", "h.{}.ln_2", (WIDTH,), "always"),
-        Module("blk.{}.ffn_up", "h.{}.mlp.c_fc", (INNER, WIDTH), "always", transposed=True),
-        Module("blk.{}.ffn_down", "h.{}.mlp.c_proj", (WIDTH, INNER), "always", transposed=True),
-    ),
-    settings={
-        LAYERS: "n_layer",
-        CONTEXT: "n_positions",
-        WIDTH: "n_embd",
-        INNER: "n_inner",
-        HEADS: "n_head",
-        EPSILON: "layer_norm_epsilon",
-        VOCABULARY: "vocab_size",
-    },
-    defaults={"n_layer": 12, "n_head": 12, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},
-    fixed={
-        "activation_function": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"),
-        "scale_attn_weights": (True,),
-        "scale_attn_by_inverse_layer_idx": (False,),
-    },
-    derived=r"h\.\d+\.attn\.(masked_)?bias",
-)
+    embedding: ClassVar[str] = "embed_tokens"
+    rope_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
+    notes_yarn: ClassVar[bool] = False  # whether a YaRN setting that llama.cpp ignores is only a note
+    permutes_heads: ClassVar[bool] = False
+    norms_add_one: ClassVar[bool] = False
+    head_norms: ClassVar[bool] = False  # on Q and K
+    qkv_bias: ClassVar[Bias] = "never"
+    output_bias: ClassVar[Bias] = "never"
+    mlp_bias: ClassVar[Bias] = "never"
 
-ARCHITECTURES = {architecture.name: architecture for architecture in (LLAMA, QWEN2, QWEN3, GPT2)}
+    def rules(self) -> Rules:
+        yield from self.outer_rules()
+        for layer in range(self.sizes[LAYERS]):
+            yield from under(f"blk.{layer}.", self.layer_prefix(layer), self.layer_rules(layer))
 
+    def outer_rules(self) -> Rules:
+        """The tensors outside the layers. Without an output, llama.cpp uses the embeddings."""
+        shape = self.sizes[VOCABULARY], self.sizes[WIDTH]
+        yield weight("output", "lm_head", shape, optional=True)
+        yield weight("token_embd", self.embedding, shape)
+        yield self.final_norm()
 
-def gguf_weight(name: str) -> tuple[str, bool] | None:
-    """The GGUF name of a Hugging Face weight of any architecture, and whether it is stored transposed."""
-    if name == HF_OUTPUT:
-        return OUTPUT, False
-    layer = re.search(r"(?<=\.)\d+(?=\.)|$", name)
-    assert layer is not None
-    pattern = name.replace(f".{layer[0]}.", ".{}.", 1)
-    for architecture in ARCHITECTURES.values():
-        for module in architecture.modules:
-            if pattern.removeprefix(architecture.prefix) == f"{module.hugging_face}.weight":
-                return f"{module.gguf.format(layer[0])}.weight", module.transposed
-    return None
+    def layer_prefix(self, layer: int) -> str:
+        return f"layers.{layer}."
+
+    def layer_rules(self, layer: int) -> Rules:
+        """One layer's tensors, without the layer's prefixes."""
+        yield self.norm("attn_norm", "input_layernorm")
+        yield from self.attention(layer)
+        yield self.norm("ffn_norm", "post_attention_layernorm")
+        yield from self.feed_forward(layer)
+
+    def final_norm(self) -> Rule:
+        return self.norm("output_norm", "norm")
+
+    def norm(self, gguf: str, source: str, length: int | None = None) -> Rule:
+        return weight(gguf, source, (length or self.sizes[WIDTH],), *[AddOne()] * self.norms_add_one)
+
+    def attention(self, layer: int) -> Rules:
+        return self.projections(self.sizes[HEAD], self.sizes[KV_HEADS])
+
+    def projections(self, head: int, kv_heads: int, *, query_rows: int | None = None) -> list[Rule]:
+        """Q, K, V, the output and the norms of attention with heads of the size `head`."""
+        width, queries, values = self.sizes[WIDTH], self.sizes[HEADS] * head, kv_heads * head
+        order = [PermuteHeads(head)] * self.permutes_heads
+        rules = [
+            weight("attn_q", "self_attn.q_proj", (query_rows or queries, width), *order, bias=self.qkv_bias),
+            weight("attn_k", "self_attn.k_proj", (values, width), *order, bias=self.qkv_bias),
+            weight("attn_v", "self_attn.v_proj", (values, width), bias=self.qkv_bias),
+            weight("attn_output", "self_attn.o_proj", (width, queries), bias=self.output_bias),
+        ]
+        if self.head_norms:
+            rules += (self.norm(f"attn_{part}_norm", f"self_attn.{part}_norm", head) for part in "qk")
+        return rules
+
+    def feed_forward(self, layer: int) -> Rules:
+        return self.mlp(self.sizes[INNER])
+
+    def mlp(self, inner: int, source: str = "mlp", suffix: str = "") -> list[Rule]:
+        """A gated network. With the suffix "_shexp" it is the shared expert of a mixture."""
+        width = self.sizes[WIDTH]
+        shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        return [
+            weight(f"ffn_{part}{suffix}", f"{source}.{part}_proj", shape, bias=self.mlp_bias)
+            for part, shape in shapes.items()
+        ]
+
+    def left_out(self) -> dict[str, str]:
+        return dict([(r"(.*\.)?rotary_emb\.inv_freq", COMPUTED_BY_LLAMA_CPP), _OTHER_MODALITIES])
+
+    def implied(self, key: str) -> Any:
+        if key == KV_HEADS:
+            return self.sizes[HEADS]
+        return self.sizes[WIDTH] // self.sizes[HEADS] if key == HEAD else None
+
+    def rotated(self) -> int:
+        """How many of a head's dimensions RoPE turns."""
+        return int(self.sizes[HEAD])
+
+    def check(self) -> None:
+        super().check()
+        heads, kv_heads = self.sizes[HEADS], self.sizes.get(KV_HEADS, 1)
+        if heads % kv_heads or (self.rope_kinds and (self.rotated() % 2 or not self.rotated())):
+            raise FormatError(
+                f"expected heads of an even size that share keys equally, found {heads} heads of "
+                f"{self.sizes[HEAD]} and {kv_heads} for keys"
+            )
+
+    def check_heads_fill_width(self) -> None:
+        """For the families whose head size llama.cpp does not read."""
+        heads, width = self.sizes[HEADS], self.sizes[WIDTH]
+        head = self.sizes.get(HEAD, width // heads)
+        if heads * head != width:
+            raise UnsupportedError(
+                f"llama.cpp needs the heads of a {self.name} model to add up to its width of {width}, "
+                f"found {heads} heads of {head}"
+            )
+
+    def keys(self, config: Settings, files: Files) -> dict[str, Any]:
+        keys = super().keys(config, files)
+        if HEAD in keys:
+            keys.setdefault(VALUE_HEAD, keys[HEAD])
+        return self.more_keys(keys, config) | (self.rope_keys(config) if self.rope_kinds else {})
+
+    def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:
+        """The keys of the sizes, with those that the family adds or changes."""
+        return keys
+
+    def rope_keys(self, config: Settings) -> Keys:
+        ignored: list[str] = []
+        rope = export_rope(
+            config, self.rope_kinds, self.sizes[HEAD], self.rotated(), self.sizes[CONTEXT], ignored
+        )
+        if ignored and not self.notes_yarn:
+            raise UnsupportedError(ignored[0])
+        self.notes += ignored
+        if rope.divisors:
+            self.vectors[DIVISORS] = rope.divisors
+        return rope.keys
+
+    def config(self, keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
+        config = super().config(keys, tensors) | {"tie_word_embeddings": OUTPUT not in tensors}
+        rules = chosen(self.rules(), lambda rule: rule.gguf in tensors)
+        biases = [rule.gguf for rule in rules if rule.optional and rule.gguf.endswith(".bias")]
+        for setting, group in (("attention_bias", "attn_"), ("mlp_bias", "ffn_")):
+            present = {name in tensors for name in biases if group in name}
+            if len(present) > 1:
+                raise UnsupportedError(
+                    f"only some of its {group}* layers have a bias, which no config can say"
+                )
+            if present:
+                config[setting] = present.pop()
+        return config | (self.rope_config(keys) if self.rope_kinds else {})
+
+    def rope_config(self, keys: Keys) -> dict[str, Any]:
+        return restore_rope(Rope(keys, self.vectors.get(DIVISORS, [])), self.rotated(), self.sizes[CONTEXT])

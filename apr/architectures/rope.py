@@ -50,19 +50,31 @@ def _yarn_attention(factor: float) -> float:
     return 1 + 0.1 * math.log(max(factor, 1))
 
 
-def export_rope(
-    config: Settings, kinds: Sequence[str], head_size: int, context: int, notes: list[str]
-) -> Rope:
+def rope_settings(config: Settings) -> Settings:
+    """RoPE's settings in either spelling, with the kind as "rope_type". The config's own show through."""
     # Model cards tell users to add rope_scaling by hand, and transformers then follows it.
     newer, older = config.section("rope_parameters"), config.section("rope_scaling")
-    rope = Settings(newer | older, config.values)
     kind = (older or newer).get("rope_type") or (older or newer).get("type") or "default"
+    return Settings(newer | older | {"rope_type": kind}, config.values)
+
+
+def export_rope(
+    config: Settings, kinds: Sequence[str], head_size: int, rotated: int, context: int, ignored: list[str]
+) -> Rope:
+    """RoPE turns `rotated` dimensions of a head. `ignored` gathers the settings that llama.cpp disregards."""
+    rope = rope_settings(config)
+    kind = rope.get("rope_type")
     if kind not in kinds:
         raise UnsupportedError(
             f"its RoPE scaling is {kind!r:.60}, and GGUF holds only {', '.join(kinds)} for this architecture"
         )
-    for name, usual in (("partial_rotary_factor", 1), ("mscale", None), ("mscale_all_dim", None)):
-        if rope.get(name, usual) != usual:
+    followed = {
+        "partial_rotary_factor": int(head_size * rope.number("partial_rotary_factor", 1)) == rotated,
+        "mscale": rope.get("mscale") is None,
+        "mscale_all_dim": rope.get("mscale_all_dim") is None,
+    }
+    for name, is_followed in followed.items():
+        if not is_followed:
             raise UnsupportedError(f"{CONFIG} sets {name!r}, which cannot be exported to GGUF")
     base = rope.number("rope_theta", _DEFAULT_BASE)
     keys = {_BASE: typed(Kind.F32, base)}
@@ -70,16 +82,16 @@ def export_rope(
         scaling = _Llama3(*(rope.number(name, usual) for name, usual in _Llama3._field_defaults.items()))
         if scaling.high_freq_factor <= scaling.low_freq_factor:
             scaling = scaling._replace(high_freq_factor=math.nextafter(scaling.low_freq_factor, math.inf))
-        return Rope(keys, scaling.divisors(_frequencies(base, head_size)))
+        return Rope(keys, scaling.divisors(_frequencies(base, rotated)))
     if kind != "default":
         keys[f"{_SCALING}type"] = typed(Kind.STRING, kind)
         keys[f"{_SCALING}factor"] = typed(Kind.F32, rope.number("factor"))
     if kind == "yarn":
-        keys |= {_SCALING + key: value for key, value in _yarn_keys(rope, context, notes).items()}
+        keys |= {_SCALING + key: value for key, value in _yarn_keys(rope, context, ignored).items()}
     return Rope(keys, [])
 
 
-def _yarn_keys(rope: Settings, context: int, notes: list[str]) -> Keys:
+def _yarn_keys(rope: Settings, context: int, ignored: list[str]) -> Keys:
     keys = {
         "original_context_length": typed(Kind.U32, rope.count("original_max_position_embeddings", context))
     }
@@ -93,7 +105,7 @@ def _yarn_keys(rope: Settings, context: int, notes: list[str]) -> Keys:
             value = bool(rope.get(name)) if usual is True else rope.number(name)
             keys[key] = typed(Kind.BOOL if usual is True else Kind.F32, value)
             if value != usual:
-                notes.append(
+                ignored.append(
                     f"YaRN's {name} is {value}, but llama.cpp uses {usual} unless it is told otherwise"
                 )
     return keys

@@ -1,24 +1,66 @@
 """The GGUF names of a Hugging Face model's tensors, for a conversion that does not rename them."""
 
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
-from apr.architectures.rules import gguf_weight
+from apr.architectures.base import Architecture
+from apr.architectures.decoder import Decoder
+from apr.architectures.keys import LAYERS
+from apr.architectures.rule import chosen
 from apr.errors import AprError
 from apr.formats.huggingface.config import CONFIG, Files
-from apr.mapping.hyperparameters import find_architecture
+from apr.mapping.families import family_of_config
 from apr.tensors.roles import Counterpart
 from apr.tensors.source import Source
+
+_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def find_counterparts(source: Source) -> tuple[str | None, dict[str, Counterpart]]:
     """llama.cpp's name for the architecture, if the config names a known decoder, and the counterparts.
 
-    Without such a config, a name that any architecture uses is taken to mean the same here.
+    A tensor that GGUF splits has its first part as its counterpart. Without a usable config, the names of
+    the usual decoder and of GPT-2 are taken to mean the same here.
     """
-    architecture = None
-    if CONFIG in source.files:
-        with suppress(AprError):  # Any model can be stored as it is, whatever its config says.
-            architecture = find_architecture(Files(source.files).json(CONFIG, dict[str, Any]))[0].name
-    found = {name: gguf_weight(name) for name in source.tensors}
-    return architecture, {name: Counterpart(*weight) for name, weight in found.items() if weight}
+    name = None
+    with suppress(AprError):  # Any model can be stored as it is, whatever its config says.
+        architecture, config = family_of_config(Files(source.files).json(CONFIG, dict[str, Any]))
+        is_decoder = isinstance(architecture, Decoder)
+        name = architecture.name if is_decoder else None
+        names = {architecture.short_name(name): name for name in source.tensors}
+        architecture.read_config(config, {short: source.tensors[full].shape for short, full in names.items()})
+        architecture.check()
+        found = {names[short]: counterpart for short, counterpart in _by_rules(architecture, names).items()}
+        return architecture.name if is_decoder else None, found
+    return name, dict(_by_usual_names(source.tensors))
+
+
+def _by_rules(architecture: Architecture, names: dict[str, str] | None = None) -> dict[str, Counterpart]:
+    """By short name: for those among `names`, or else for all."""
+
+    def present(name: str) -> bool:
+        return names is None or name in names
+
+    found: dict[str, Counterpart] = {}
+    for rule in chosen(architecture.rules(), lambda rule: present(next(rule.source_names()))):
+        moves_columns = rule.moves_columns()
+        for index, name in enumerate(takewhile(present, rule.source_names())):
+            found.setdefault(name, Counterpart(rule.gguf, moves_columns, index if rule.stacks else None))
+    return found
+
+
+def _by_usual_names(names: Iterable[str]) -> Iterator[tuple[str, Counterpart]]:
+    from apr.architectures.gpt2 import Gpt2
+    from apr.architectures.qwen3 import Qwen3
+
+    for architecture in (Qwen3(), Gpt2()):
+        architecture.sizes = defaultdict(lambda: 2, {LAYERS: 1})  # Names do not depend on the other sizes.
+        first_layer = _by_rules(architecture)
+        for name in names:
+            layer = _LAYER.search(name)
+            if found := first_layer.get(_LAYER.sub("0", architecture.short_name(name), count=1)):
+                yield name, found._replace(name=_LAYER.sub(layer[0], found.name)) if layer else found

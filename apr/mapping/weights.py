@@ -1,149 +1,169 @@
-"""A model's tensors under the other side's names and in its order, checked against the architecture."""
+"""Applying a family's rules to a model's tensors, in either direction, with every shape checked."""
 
-import math
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
-from apr.architectures.rules import (
-    HEAD,
-    HF_OUTPUT,
-    LAYERS,
-    OUTPUT,
-    VOCABULARY,
-    WIDTH,
-    Architecture,
-    Module,
-)
+from apr.architectures.base import Architecture
+from apr.architectures.decoder import HF_OUTPUT, Decoder
+from apr.architectures.keys import LAYERS
+from apr.architectures.rule import Rule, chosen
+from apr.dtypes import GGML_TYPES
 from apr.errors import FormatError, UnsupportedError, located
-from apr.tensors.ops import Transposer, deinterleaved, interleaved
+from apr.tensors.ops import Decode, Op, Shape, Split
 from apr.tensors.recoded import recoded
-from apr.tensors.source import Source, Tensor
+from apr.tensors.source import Tensor
 
-Sizes = Mapping[str, Any]
-
-
-def _expected(architecture: Architecture, sizes: Sizes) -> Iterator[tuple[Module, tuple[int, ...], bool]]:
-    """Each tensor, as a module with the tensor's full names; its shape in GGUF; and if it is required."""
-    yield Module(OUTPUT, HF_OUTPUT, ()), (sizes[VOCABULARY], sizes[WIDTH]), False
-    for module in architecture.modules_of(sizes[LAYERS]):
-        factors = ((length,) if isinstance(length, str) else length for length in module.shape)
-        shape = tuple(math.prod(sizes[f] if isinstance(f, str) else f for f in length) for length in factors)
-        gguf, name = module.gguf, architecture.prefix + module.hugging_face
-        yield module._replace(gguf=f"{gguf}.weight", hugging_face=f"{name}.weight"), shape, True
-        if module.bias != "never":
-            bias = module._replace(gguf=f"{gguf}.bias", hugging_face=f"{name}.bias", transposed=False)
-            yield bias, shape[:1], module.bias == "always"
+Tensors = Mapping[str, Tensor]
 
 
-def _match(
-    tensors: Mapping[str, Tensor], architecture: Architecture, sizes: Sizes, *, from_gguf: bool
-) -> Iterator[tuple[Module, Tensor]]:
-    """Pair each tensor with its module, in the tensors' order, so that a file is read front to back."""
-    modules = {}
-    for module, shape, required in _expected(architecture, sizes):
-        name = module.gguf if from_gguf else module.hugging_face
-        expected = shape[::-1] if module.transposed and not from_gguf else shape
-        if name not in tensors:
-            if required:
-                raise FormatError(f"it lacks the tensor {name!r}, which a {architecture.name} model needs")
-        elif tensors[name].shape != expected:
-            raise FormatError(
-                f"tensor {name!r}: the model's settings imply the shape {list(expected)}, "
-                f"found {list(tensors[name].shape)}"
-            )
-        modules[name] = module
+def by_short_name(tensors: Tensors, architecture: Architecture, *, tied: bool) -> dict[str, Tensor]:
+    """A checkpoint's tensors as the rules name them. An output that is the embedding is left out."""
+    result: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
-        if name not in modules:
-            raise UnsupportedError(
-                f"tensor {name!r}: a {architecture.name} model of {sizes[LAYERS]} layers has no place for it"
-            )
-        yield modules[name], tensor._replace(alias=None)
-
-
-def full_names(
-    source: Source, architecture: Architecture, notes: list[str], *, tied: bool
-) -> dict[str, Tensor]:
-    """The tensors that llama.cpp needs, named as in a model with a head. A tied output is left out."""
-    tensors, derived = {}, []
-    for name, tensor in source.tensors.items():
-        short = name.removeprefix(architecture.prefix)
-        full = name if name == HF_OUTPUT else architecture.prefix + short
-        if re.fullmatch(architecture.derived, short):
-            derived.append(name)
-        elif full in tensors:
-            raise FormatError(f"it has the tensor {short!r} both with and without {architecture.prefix!r}")
-        else:
-            tensors[full] = tensor._replace(alias=tensor.alias or name, origins=(name,))
-    if derived:
-        notes.append(
-            f"left out {len(derived)} tensors that llama.cpp computes itself, such as {derived[0]!r}"
-        )
-
-    embedding = f"{architecture.prefix}{architecture.modules[0].hugging_face}.weight"
-    output = tensors.get(HF_OUTPUT)
+        short = architecture.short_name(name)
+        if short in result:
+            raise FormatError(f"it has one tensor under two names, {result[short].origins[0]!r} and {name!r}")
+        result[short] = tensor._replace(alias=tensor.alias or name, origins=(name,))
+    if not isinstance(architecture, Decoder):
+        return result
+    embedding, output = f"{architecture.embedding}.weight", result.get(HF_OUTPUT)
     if output is None and not tied:
-        notes.append(f"it has no {HF_OUTPUT!r}, so llama.cpp will use the token embeddings as its output")
+        architecture.notes.append(
+            f"it has no {HF_OUTPUT!r}, so llama.cpp will use the token embeddings as its output"
+        )
     elif output is not None and (
-        tied if embedding not in tensors else tensors[embedding].alias == output.alias
+        tied if embedding not in result else result[embedding].alias == output.alias
     ):
-        tensors.setdefault(embedding, output)
-        del tensors[HF_OUTPUT]
-    return tensors
+        result.setdefault(embedding, output)
+        del result[HF_OUTPUT]
+    return result
 
 
 def to_gguf(
-    tensors: Mapping[str, Tensor],
-    architecture: Architecture,
-    sizes: Sizes,
-    place: str,
-    notes: list[str],
-    *,
-    may_decode: bool,
+    tensors: Tensors, architecture: Architecture, place: str, *, may_decode: bool
 ) -> dict[str, Tensor]:
-    """`tensors` are as `full_names` gives them. Only if it `may_decode` can it transpose quantized ones."""
-    result, transposed, decoded = {}, Transposer(), 0
-    for module, tensor in _match(tensors, architecture, sizes, from_gguf=False):
-        with located(f"tensor {module.hugging_face!r}"):
-            if module.transposed and tensor.decodable_type().quantized and not may_decode:
-                raise UnsupportedError(
-                    f"GGUF stores it transposed, which its {tensor.dtype} blocks do not allow. Export "
-                    "the unquantized model with -q, or accept the loss and decode it with --dtype float16"
-                )
-            if module.transposed:
-                decoded += tensor.decodable_type().quantized
-                tensor = transposed(_decoded(tensor, f"{place}: tensor {module.hugging_face!r}"))
-        result[module.gguf] = interleaved(tensor, sizes[HEAD]) if module.interleaved else tensor
+    """GGUF's tensors, in the order of their sources, so that a file is read from front to back.
+
+    `tensors` go by short name. Unless it `may_decode`, a rule that cuts quantized blocks is an error.
+    """
+    tensors = _without_left_out(tensors, architecture)
+    rules = []
+    for rule in chosen(architecture.rules(), lambda rule: next(rule.source_names()) in tensors):
+        if not rule.optional or any(name in tensors for name in rule.source_names()):
+            for name, shape in zip(rule.source_names(), rule.source_shapes(), strict=True):
+                _check(tensors.get(name), architecture.full_name(name), shape, architecture)
+            rules.append(rule)
+    used = {name for rule in rules for name in rule.source_names()}
+    _refuse_surplus((tensors[name].origins[0] for name in tensors if name not in used), architecture)
+
+    result, position, decoded = {}, {name: index for index, name in enumerate(tensors)}, set[str]()
+    for rule in sorted(rules, key=lambda rule: position[next(rule.source_names())]):
+        sources = [tensors[name] for name in rule.source_names()]
+        origins = tuple(source.origins[0] for source in sources)
+        decode = _decoder(f"{place}: tensor {origins[0]!r}", decoded, allowed=may_decode)
+        with located(f"tensor {origins[0]!r}"):
+            exact = any(source.exact for source in sources)
+            for op in rule.ops:
+                sources = op.apply(sources, decode)
+        result[rule.gguf] = sources[0]._replace(alias=None, origins=origins, exact=exact)
     if decoded:
-        notes.append(f"decoded {decoded} quantized weights to transpose them, so their error stays")
+        architecture.notes.append(
+            f"decoded {len(decoded)} quantized weights to rearrange them, so their error stays"
+        )
     return result
 
 
-def from_gguf(
-    tensors: Mapping[str, Tensor], architecture: Architecture, sizes: Sizes, place: str
-) -> dict[str, Tensor]:
-    result, transposed = {}, Transposer()
-    for module, tensor in _match(tensors, architecture, sizes, from_gguf=True):
-        with located(f"tensor {module.gguf!r}"):
-            if module.transposed:
-                tensor = transposed(_decoded(tensor, f"{place}: tensor {module.gguf!r}"))
-        tensor = tensor._replace(origins=(module.gguf,))
-        result[module.hugging_face] = deinterleaved(tensor, sizes[HEAD]) if module.interleaved else tensor
+def from_gguf(tensors: Tensors, architecture: Architecture, place: str) -> dict[str, Tensor]:
+    """The inverse of `to_gguf`, under the full names of a checkpoint."""
+    rules = {}
+    for rule in chosen(architecture.rules(), lambda rule: rule.gguf in tensors):
+        if not rule.optional or rule.gguf in tensors:
+            _check(tensors.get(rule.gguf), rule.gguf, rule.shape, architecture)
+            rules[rule.gguf] = rule
+    _refuse_surplus((name for name in tensors if name not in rules), architecture)
+
+    by_sources = defaultdict(list)
+    for name in tensors:
+        by_sources[rules[name].sources].append(rules[name])
+    result = {}
+    for group in by_sources.values():
+        origins = tuple(rule.gguf for rule in group)
+        with located(f"tensor {origins[0]!r}"):
+            sources = _undo_rules(group, tensors, _decoder(f"{place}: tensor {origins[0]!r}", set()))
+        for name, tensor in zip(group[0].source_names(), sources, strict=True):
+            result[architecture.full_name(name)] = tensor._replace(alias=None, origins=origins)
     return result
 
 
-def _decoded(tensor: Tensor, place: str) -> Tensor:
-    return recoded(tensor, "F32", place) if tensor.decodable_type().quantized else tensor
+def _undo_rules(rules: Sequence[Rule], tensors: Tensors, decode: Decode) -> list[Tensor]:
+    """The sources of one rule, or of several that each take a part of them."""
+    ops = rules[0].ops
+    at = next((index for index, op in enumerate(ops) if isinstance(op, Split)), None)
+    if at is None:
+        return _undo(ops, [tensors[rules[0].gguf]], decode)
+    parts: dict[int, Tensor] = {}
+    for rule in rules:
+        split = rule.ops[at]
+        assert isinstance(split, Split)
+        (parts[split.index],) = _undo(rule.ops[at + 1 :], [tensors[rule.gguf]], decode)
+        if len(rules) != len(split.lengths):
+            raise FormatError(f"it is one of {len(split.lengths)} parts of a tensor, and another is missing")
+    return _undo(ops[: at + 1], [parts[index] for index in sorted(parts)], decode)
 
 
-def sizes_in(tensors: Mapping[str, Tensor], architecture: Architecture, *, from_gguf: bool) -> dict[str, int]:
-    """The sizes that the shapes of the first layer and the embeddings show."""
-    sizes: dict[str, int] = {}
-    for module in architecture.modules_of(1):
-        name = module.gguf if from_gguf else architecture.prefix + module.hugging_face
-        if f"{name}.weight" in tensors:
-            shape = tensors[f"{name}.weight"].shape[:: -1 if module.transposed and not from_gguf else 1]
-            for size, length in zip(module.shape, shape, strict=False):
-                if isinstance(size, str):
-                    sizes.setdefault(size, length)
-    return sizes
+def _undo(ops: Sequence[Op], tensors: list[Tensor], decode: Decode) -> list[Tensor]:
+    for op in reversed(ops):
+        tensors = op.undo(tensors, decode)
+    return tensors
+
+
+def _decoder(place: str, decoded: set[str], *, allowed: bool = True) -> Decode:
+    """`decoded` gathers the places of the quantized tensors that were decoded."""
+
+    def decode(tensor: Tensor) -> Tensor:
+        if tensor.decodable_type().quantized:
+            if not allowed:
+                raise UnsupportedError(
+                    f"GGUF stores it transposed or regrouped, which its {tensor.dtype} blocks do not allow. "
+                    "Export the unquantized model with -q, or accept the loss and decode it with "
+                    "--dtype float16"
+                )
+            decoded.add(place)
+        return recoded(tensor, "F32", place)
+
+    return decode
+
+
+def _without_left_out(tensors: Tensors, architecture: Architecture) -> Tensors:
+    """The tensors that GGUF has a use for, which must be of types that llama.cpp runs."""
+    for pattern, description in architecture.left_out().items():
+        if names := dict.fromkeys(filter(re.compile(pattern).fullmatch, tensors)):
+            example = tensors[next(iter(names))].origins[0]
+            architecture.notes.append(f"left out {len(names)} tensors {description}, such as {example!r}")
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in names}
+    for tensor in tensors.values():
+        dtype = GGML_TYPES.get(tensor.dtype)
+        if dtype is None or not (dtype.quantized or (dtype.floating and dtype.block_bytes > 1)):
+            raise UnsupportedError(
+                f"tensor {tensor.origins[0]!r}: llama.cpp cannot run {tensor.dtype} weights; "
+                "use the unquantized model"
+            )
+    return tensors
+
+
+def _check(tensor: Tensor | None, name: str, shape: Shape, architecture: Architecture) -> None:
+    if tensor is None:
+        raise FormatError(f"it lacks the tensor {name!r}, which a {architecture.name} model needs")
+    if tensor.shape != shape:
+        raise FormatError(
+            f"tensor {name!r}: the model's settings imply the shape {list(shape)}, found {list(tensor.shape)}"
+        )
+
+
+def _refuse_surplus(names: Iterable[str], architecture: Architecture) -> None:
+    for name in names:
+        raise UnsupportedError(
+            f"tensor {name!r}: a {architecture.name} model of {architecture.sizes[LAYERS]} layers "
+            "has no place for it"
+        )

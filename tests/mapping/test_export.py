@@ -241,9 +241,9 @@ class TestOutputLayer:
     ("changes", "error", "message"),
     [
         (
-            {"model_type": "bert", "architectures": ["BertModel"]},
+            {"model_type": "falcon", "architectures": ["FalconForCausalLM"]},
             apr.UnsupportedError,
-            "BertModel.*llama, mistral",
+            "FalconForCausalLM.*llama, mistral.*llama.cpp's converter",
         ),
         (
             {"architectures": ["LlamaForSequenceClassification"]},
@@ -256,7 +256,8 @@ class TestOutputLayer:
         ({"partial_rotary_factor": 0.5}, apr.UnsupportedError, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, apr.UnsupportedError, "hidden_act"),
         ({"quantization_config": {"quant_method": "fp8"}}, apr.AprError, "fp8"),
-        ({"num_hidden_layers": 2**30}, apr.FormatError, r"lacks the tensor 'model\.layers\.1\."),
+        ({"num_hidden_layers": 2**30}, apr.FormatError, "block_count.*allows 512"),
+        ({"num_hidden_layers": 2}, apr.FormatError, r"lacks the tensor 'model\.layers\.1\."),
         ({"num_hidden_layers": "1"}, apr.FormatError, "num_hidden_layers.*number"),
         ({"num_attention_heads": None}, apr.FormatError, "lacks 'num_attention_heads'"),
         ({"num_key_value_heads": 4}, apr.FormatError, r"k_proj.*\[32, 32\], found \[16, 32\]"),

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from apr.constants import MAX_HEADER_BLOCK_SIZE
-from apr.errors import FormatError, check_limit
+from apr.errors import FormatError, UnsupportedError, check_limit
 from apr.metadata.values import parse_json
 from apr.tensors.data import Data
 
 Shape = TypeVar("Shape")
+Item = TypeVar("Item")
 
 CONFIG = "config.json"
 _LARGEST_COUNT = (1 << 31) - 1
@@ -74,6 +75,26 @@ class Settings:
         if value != math.floor(value) or value > _LARGEST_COUNT:
             raise FormatError(f"{CONFIG}: {name!r} must be a whole number below 2^31, found {value}")
         return int(value)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.get(name, default)
+        if value not in (True, False):
+            raise FormatError(f"{CONFIG}: {name!r} must be true or false, found {value!r:.60}")
+        return bool(value)
+
+    def layer_kinds(self, name: str, layers: int, kinds: Mapping[str, Item]) -> list[Item] | None:
+        """A list that names each layer's kind, translated by `kinds`, or None if it is absent."""
+        listed = self.get(name)
+        if listed is None:
+            return None
+        if not isinstance(listed, list) or len(listed) != layers:
+            raise FormatError(f"{CONFIG}: {name!r} must list {layers} layers, found {listed!r:.60}")
+        for kind in listed:
+            if not isinstance(kind, str) or kind not in kinds:
+                raise UnsupportedError(
+                    f"{CONFIG}: {name!r} holds {kind!r:.60}, but llama.cpp runs only {', '.join(kinds)} here"
+                )
+        return [kinds[kind] for kind in listed]
 
     def section(self, name: str) -> dict[str, Any]:
         value = self.get(name, {})

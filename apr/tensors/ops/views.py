@@ -1,101 +1,139 @@
-"""The lazy steps that move a tensor's elements between Hugging Face's order and llama.cpp's."""
+"""Data whose bytes are those of other Data, in another order. They move whole runs, such as rows."""
 
-import threading
-from collections.abc import Callable
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 from apr import _kernels
-from apr.storage.pages import allocate
+from apr.constants import KIB
 from apr.tensors.data import Data, GroupedData
-from apr.tensors.source import Tensor
+
+# A run of this size is worth a read of its own. Shorter ones are picked out of a larger read.
+_LONG_RUN = 64 * KIB
 
 
-class _Rearranged(GroupedData):
-    """The bytes of `source` in another order."""
-
-    def __init__(self, source: Data, group: int, unit: int) -> None:
-        self._source = source
-        self.group = group
-        self.size = source.size
-        self.unit = unit
+class Span(NamedTuple):
+    data: Data
+    start: int
+    size: int
 
 
-class _ReorderedHeads(_Rearranged):
-    """Each head as a grid of whole rows, transposed. Rows stay whole, so quantized ones lose nothing."""
+class Spans(Data):
+    """Ranges of other Data, one after another. A read within one of them copies nothing."""
 
-    def __init__(self, tensor: Tensor, grid: tuple[int, int]) -> None:
-        self._grid = grid
-        self._row = tensor.data.size // tensor.shape[0]
-        super().__init__(tensor.data, self._row * grid[0] * grid[1], tensor.data.unit)
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self._spans = list(spans)
+        *self._starts, self.size = accumulate((span.size for span in self._spans), initial=0)
+        self.unit = max(span.data.unit for span in self._spans)
+
+    def _within(self, start: int, stop: int) -> Iterator[tuple[Data, int, int]]:
+        """The ranges of the sources that make up a range."""
+        index = bisect_right(self._starts, start) - 1
+        while start < stop:
+            span, skipped = self._spans[index], start - self._starts[index]
+            size = min(stop - start, span.size - skipped)
+            yield span.data, span.start + skipped, span.start + skipped + size
+            start, index = start + size, index + 1
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        for data, low, high in self._within(start, start + len(out)):
+            data.read_into(low, out[: high - low])
+            out = out[high - low :]
+
+    def view(self, start: int, stop: int) -> memoryview | None:
+        for data, low, high in self._within(start, stop):
+            return data.view(low, high) if high - low == stop - start else None
+        return None
+
+    def check(self, start: int, stop: int) -> None:
+        for data, low, high in self._within(start, stop):
+            data.check(low, high)
+
+    def release(self, start: int, stop: int) -> None:
+        for data, low, high in self._within(start, stop):
+            data.release(low, high)
 
     def expect(self, start: int, stop: int) -> None:
-        self._source.expect(start - start % self.group, stop + -stop % self.group)
+        for data, low, high in self._within(start, stop):
+            data.expect(low, high)
+
+
+def strided(source: Data, offset: int, run: int, stride: int) -> Data:
+    """Of each `stride` bytes, the `run` that starts at `offset`."""
+    if run >= _LONG_RUN or stride == source.size:
+        return Spans(Span(source, start, run) for start in range(offset, source.size, stride))
+    return _Strided(source, offset, run, stride)
+
+
+def alternating(sources: Sequence[Data], turns: int) -> Data:
+    """The sources taking turns, each with an equal share of its bytes. One turn concatenates them."""
+    runs = [source.size // turns for source in sources]
+    if max(runs) >= _LONG_RUN or turns == 1:
+        pairs = list(zip(sources, runs, strict=True))
+        return Spans(Span(source, turn * run, run) for turn in range(turns) for source, run in pairs)
+    return _Alternating(sources, runs)
+
+
+def regrouped(source: Data, rows: int, columns: int, run: int) -> Data:
+    """The source as a series of grids of `rows` x `columns` runs, with each grid transposed."""
+    if run < _LONG_RUN:
+        return _Regrouped(source, rows, columns, run)
+    order = [(row * columns + column) * run for column in range(columns) for row in range(rows)]
+    grids = range(0, source.size, rows * columns * run)
+    return Spans(Span(source, grid + offset, run) for grid in grids for offset in order)
+
+
+class _Strided(GroupedData):
+    def __init__(self, source: Data, offset: int, run: int, stride: int) -> None:
+        self._source, self._offset, self._stride = source, offset, stride
+        self.group, self.size, self.unit = run, source.size // stride * run, source.unit
+
+    def expect(self, start: int, stop: int) -> None:
+        first, last = self.groups_of(start, stop)
+        self._source.expect(first * self._stride, last * self._stride)
 
     def compute(self, first: int, last: int, out: memoryview) -> None:
-        (high, wide), size = self._grid, self.group
-        with self._source.borrow(first * size, last * size) as heads:
+        run, stride, offset = self.group, self._stride, self._offset
+        with self._source.borrow(first * stride, last * stride) as source:
+            if stride % run == offset % run == 0:  # Then the runs are one column of a matrix.
+                _kernels.transpose(source, out, last - first, stride // run, run, offset // run, 1)
+                return
+            for index in range(last - first):
+                out[index * run : (index + 1) * run] = source[index * stride + offset :][:run]
+
+
+class _Alternating(GroupedData):
+    def __init__(self, sources: Sequence[Data], runs: Sequence[int]) -> None:
+        self._parts = list(zip(sources, runs, strict=True))
+        self.group, self.size = sum(runs), sum(source.size for source in sources)
+        self.unit = max(source.unit for source in sources)
+
+    def expect(self, start: int, stop: int) -> None:
+        first, last = self.groups_of(start, stop)
+        for source, run in self._parts:
+            source.expect(first * run, last * run)
+
+    def compute(self, first: int, last: int, out: memoryview) -> None:
+        offset = 0
+        for source, run in self._parts:
+            with source.borrow(first * run, last * run) as runs:
+                for index, at in enumerate(range(offset, len(out), self.group)):
+                    out[at : at + run] = runs[index * run : (index + 1) * run]
+            offset += run
+
+
+class _Regrouped(GroupedData):
+    def __init__(self, source: Data, rows: int, columns: int, run: int) -> None:
+        self._source, self._grid = source, (rows, columns, run)
+        self.group, self.size, self.unit = rows * columns * run, source.size, source.unit
+
+    def expect(self, start: int, stop: int) -> None:
+        first, last = self.groups_of(start, stop)
+        self._source.expect(first * self.group, last * self.group)
+
+    def compute(self, first: int, last: int, out: memoryview) -> None:
+        (rows, columns, run), size = self._grid, self.group
+        with self._source.borrow(first * size, last * size) as grids:
             for at in range(0, len(out), size):
-                _kernels.transpose(heads[at : at + size], out[at : at + size], high, wide, self._row, 0, wide)
-
-
-def interleaved(tensor: Tensor, head_size: int) -> Tensor:
-    """Q or K with the two halves of each head taking turns: rows 0 4 1 5 2 6 3 7."""
-    return tensor._replace(data=_ReorderedHeads(tensor, (2, head_size // 2)))
-
-
-def deinterleaved(tensor: Tensor, head_size: int) -> Tensor:
-    """The inverse of `interleaved`."""
-    return tensor._replace(data=_ReorderedHeads(tensor, (head_size // 2, 2)))
-
-
-class Transposer:
-    """Transposes a model's matrices. Any piece of one needs all its source, so the latest source is kept."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._latest: tuple[Data, memoryview] | None = None
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        return tensor._replace(shape=tensor.shape[::-1], data=_Transposed(tensor, self))
-
-    def whole(self, source: Data) -> memoryview:
-        with self._lock:
-            if self._latest is None or self._latest[0] is not source:
-                self._latest = None
-                self._latest = source, _load(source)
-            return self._latest[1]
-
-    def holds(self, source: Data) -> bool:
-        latest = self._latest
-        return latest is not None and latest[0] is source
-
-    def __reduce__(self) -> tuple[Callable[[], "Transposer"], tuple[Any, ...]]:
-        return Transposer, ()
-
-
-def _load(source: Data) -> memoryview:
-    view = source.view(0, source.size)
-    if view is not None:
-        source.check(0, source.size)
-        return view
-    (buffer,) = allocate([source.size])
-    for start, stop in source.pieces():
-        source.read_into(start, buffer[start:stop])
-    return buffer
-
-
-class _Transposed(_Rearranged):
-    def __init__(self, tensor: Tensor, transposer: Transposer) -> None:
-        self._rows, self._columns = tensor.shape
-        self._transposer = transposer
-        item_size = tensor.decodable_type().block_bytes
-        super().__init__(tensor.data, self._rows * item_size, item_size)
-
-    def expect(self, start: int, stop: int) -> None:
-        self._source.expect(0, self.size)
-
-    def compute(self, first: int, last: int, out: memoryview) -> None:
-        matrix = self._transposer.whole(self._source)
-        _kernels.transpose(matrix, out, self._rows, self._columns, self.unit, first, last - first)
-        if last == self._columns or not self._transposer.holds(self._source):
-            self._source.release(0, self.size)
+                _kernels.transpose(grids[at : at + size], out[at : at + size], rows, columns, run, 0, columns)

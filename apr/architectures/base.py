@@ -1,0 +1,128 @@
+"""What the map stage asks of a family."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
+
+from apr.architectures.keys import CONTEXT, EXPERTS, EXPERTS_USED, LAYERS, VOCABULARY, Setting, per_layer
+from apr.architectures.rule import Rules
+from apr.errors import FormatError, UnsupportedError
+from apr.formats.gguf.values import Keys, lookup
+from apr.formats.huggingface.config import CONFIG, Files, Settings
+
+_LLAMA_CPP_LIMITS = {LAYERS: 512, EXPERTS: 1024}
+
+
+class Architecture(ABC):
+    """One model of a family. `sizes` holds its settings by GGUF key, and the rules follow from those alone.
+
+    An export calls `read_config`, `rules` and `keys`. The way back calls `read_keys`, `rules` and `config`.
+    """
+
+    name: str  # llama.cpp's; `read_config` may choose another
+    model_type: ClassVar[str]  # what the way back writes, with the first of the classes
+    classes: ClassVar[tuple[str, ...]]  # any other class under a known model_type has code of its own
+
+    settings: ClassVar[Mapping[str, Setting]]  # by GGUF key
+    defaults: ClassVar[Mapping[str, Any]] = {}  # what transformers assumes where config.json is silent
+    fixed: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # settings with no key, and what llama.cpp runs
+    # Sizes that an axis of a checkpoint's tensor shows.
+    measured: ClassVar[Mapping[str, tuple[str, int]]] = {}
+
+    prefix: ClassVar[str] = "model."  # of the tensors' names; a checkpoint may lack it
+    unprefixed: ClassVar[tuple[str, ...]] = ("lm_head.",)
+    renamed: ClassVar[Mapping[str, str]] = {}  # other endings of tensors' names, and those in the rules
+    computed: ClassVar[tuple[str, ...]] = ()  # the GGUF names that `vectors` may hold
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, Any] = {}
+        self.vectors: dict[str, list[float]] = {}  # F32 tensors that stand for settings; `keys` makes them
+        self.notes: list[str] = []
+        self._wrappers = re.compile(rf"(?:{re.escape(self.prefix)}|language_model\.)*")
+
+    @abstractmethod
+    def rules(self) -> Rules: ...
+
+    def left_out(self) -> dict[str, str]:
+        """Patterns for the short names of tensors that GGUF omits, and how the report describes those."""
+        return {}
+
+    def short_name(self, name: str) -> str:
+        """A checkpoint's name for a tensor, as the rules spell it."""
+        name = self._wrappers.sub("", name, count=1)
+        ending = next((ending for ending in self.renamed if name.endswith(ending)), None)
+        return name.removesuffix(ending) + self.renamed[ending] if ending else name
+
+    def full_name(self, short: str) -> str:
+        return short if short.startswith(self.unprefixed) else self.prefix + short
+
+    def implied(self, key: str) -> Any:
+        """The value of a setting that is absent, if it follows from those before it."""
+        return None
+
+    def check(self) -> None:
+        """Raise if the sizes contradict each other, or llama.cpp cannot run them."""
+        experts, used = self.sizes.get(EXPERTS, 0), self.sizes.get(EXPERTS_USED, 0)
+        if used > experts or (experts and not used):
+            raise FormatError(f"expected each token to use from 1 to all of {experts} experts, found {used}")
+
+    def read_config(self, config: Settings, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Fill `sizes` from config.json. `shapes` has the checkpoint's tensors, by short name."""
+        for key, (name, kind, optional) in self.settings.items():
+            tensor, axis = self.measured.get(key, ("", 0))
+            shown = shapes[tensor][axis] if axis < len(shapes.get(tensor, ())) else None
+            if shown and key in (VOCABULARY, CONTEXT):
+                value: float = shown  # Embeddings get resized while the config stays as it was.
+            elif kind is bool:
+                value = config.flag(name)
+            elif optional and config.get(name, 0) == 0:
+                value = kind()
+            else:
+                value = (config.count if kind is int else config.number)(name, shown or self.implied(key))
+            self.set_size(key, value)
+
+    def keys(self, config: Settings, files: Files) -> dict[str, Any]:
+        """The keys to write, without the prefix. It is an error if llama.cpp would not follow the config."""
+        for name, allowed in self.fixed.items():
+            if config.get(name, allowed[0]) not in allowed:
+                raise refusal(name, config.get(name), f"runs only {allowed[0]!r}")
+        return {key: value for key, value in self.sizes.items() if key != VOCABULARY}
+
+    @classmethod
+    def restores(cls, keys: Keys) -> bool:
+        """Whether a GGUF of this family's architecture comes back as this family, and not as another."""
+        experts = cls.settings.get(EXPERTS)
+        return bool(experts) if lookup(keys, EXPERTS, int, 0) else not experts or experts.optional
+
+    def read_keys(self, keys: Keys, shown: Mapping[str, int]) -> None:
+        """Fill `sizes` from GGUF's keys, without their prefix. `shown` has what the tensors show."""
+        for key, (_, kind, optional) in self.settings.items():
+            if key in keys and keys[key].length is not None and LAYERS in self.sizes:
+                value, *others = set(per_layer(keys, key, kind, self.sizes[LAYERS]))
+                if others:
+                    raise UnsupportedError(f"its layers differ in {key!r}, which no config can say")
+            else:
+                absent = kind() if optional or kind is bool else shown.get(key) or self.implied(key) or ...
+                value = lookup(keys, key, kind, absent)
+            if not (0 < value < math.inf or (value == 0 and (optional or kind is bool))):
+                raise FormatError(f"the key {key!r} must be positive, found {value}")
+            self.set_size(key, value)
+
+    def config(self, keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
+        """The config.json of a GGUF that has these keys and tensors."""
+        config: dict[str, Any] = {"architectures": [self.classes[0]], "model_type": self.model_type}
+        config |= {setting.name: self.sizes[key] for key, setting in self.settings.items()}
+        return config | {name: allowed[0] for name, allowed in self.fixed.items()}
+
+    def set_size(self, key: str, value: Any) -> None:
+        """Counts are checked at once, since lists of that length follow."""
+        if key in _LLAMA_CPP_LIMITS and value > _LLAMA_CPP_LIMITS[key]:
+            raise FormatError(f"its {key} is {value:,}, but llama.cpp allows {_LLAMA_CPP_LIMITS[key]:,}")
+        self.sizes[key] = value
+
+
+def refusal(name: str, value: Any, llama_cpp: str) -> UnsupportedError:
+    """The error for a setting that llama.cpp would not follow. `llama_cpp` says what it does instead."""
+    return UnsupportedError(f"{CONFIG} sets {name!r} to {value!r:.60}, but llama.cpp {llama_cpp}")

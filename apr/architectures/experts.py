@@ -1,0 +1,40 @@
+"""The routed experts of a mixture, which GGUF stacks."""
+
+from collections.abc import Sequence
+
+from apr.architectures.rule import OneOf, Rule, tensor, weight
+from apr.tensors.ops import Split, Stack
+
+_GATE, _UP, _DOWN = "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"
+
+
+def apart(source: str, parts: Sequence[str], count: int, inner: int, width: int) -> list[Rule]:
+    """Experts with tensors of their own, named `source`.N.`part`. The parts are the gate, up and down."""
+    shapes = (count, inner, width), (count, inner, width), (count, width, inner)
+    return [
+        weight(gguf, f"{source}.{{}}.{part}", shape, Stack(count))
+        for gguf, part, shape in zip((_GATE, _UP, _DOWN), parts, shapes, strict=True)
+    ]
+
+
+def fused(gate_up: str, down: str, count: int, inner: int, width: int) -> list[Rule]:
+    """Experts that are stacked already, each with the rows of its gate before those of its up projection."""
+    return [
+        tensor(f"{_GATE}.weight", gate_up, (count, inner, width), Split(0, (inner, inner), axis=1)),
+        tensor(f"{_UP}.weight", gate_up, (count, inner, width), Split(1, (inner, inner), axis=1)),
+        tensor(f"{_DOWN}.weight", down, (count, width, inner)),
+    ]
+
+
+def routed(
+    source: str,
+    count: int,
+    inner: int,
+    width: int,
+    parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+) -> OneOf:
+    """Experts in either form that transformers saves. They come back apart, which every version loads."""
+    return OneOf(
+        apart(source, parts, count, inner, width),
+        fused(f"{source}.gate_up_proj", f"{source}.down_proj", count, inner, width),
+    )

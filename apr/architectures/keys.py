@@ -1,0 +1,61 @@
+"""The GGUF keys that several families use, without the architecture's prefix, and their values."""
+
+from typing import Any, NamedTuple
+
+from apr.errors import FormatError
+from apr.formats.gguf.values import Keys, Kind, Value, lookup, typed
+
+LAYERS = "block_count"
+CONTEXT = "context_length"
+WIDTH = "embedding_length"
+INNER = "feed_forward_length"
+HEADS = "attention.head_count"
+KV_HEADS = "attention.head_count_kv"
+HEAD = "attention.key_length"
+VALUE_HEAD = "attention.value_length"
+ROTATED = "rope.dimension_count"
+WINDOW = "attention.sliding_window"
+VOCABULARY = "vocab_size"
+RMS_EPSILON = "attention.layer_norm_rms_epsilon"
+EPSILON = "attention.layer_norm_epsilon"
+
+EXPERTS = "expert_count"
+EXPERTS_USED = "expert_used_count"
+EXPERT_INNER = "expert_feed_forward_length"
+SHARED_INNER = "expert_shared_feed_forward_length"
+MTP_LAYERS = "nextn_predict_layers"  # for multi-token prediction; LAYERS includes them
+
+SSM_KERNEL = "ssm.conv_kernel"
+SSM_STATE = "ssm.state_size"
+SSM_GROUPS = "ssm.group_count"
+SSM_HEADS = "ssm.time_step_rank"
+SSM_INNER = "ssm.inner_size"
+
+_KINDS = {bool: Kind.BOOL, int: Kind.U32, float: Kind.F32, str: Kind.STRING}
+
+
+class Setting(NamedTuple):
+    """What config.json calls a key. Numbers must be positive, but an optional one may be absent or 0."""
+
+    name: str
+    kind: type = int  # or float, or bool
+    optional: bool = False
+
+
+def as_key(value: Any) -> Value:
+    """A plain value or a list of them, in the type that llama.cpp's converter gives it."""
+    if isinstance(value, Value):
+        return value
+    if isinstance(value, list):
+        return typed(Kind.I32 if type(value[0]) is int else _KINDS[type(value[0])], value)
+    return typed(_KINDS[type(value)], value)
+
+
+def per_layer(keys: Keys, name: str, kind: type, layers: int) -> list[Any]:
+    """Each layer's value of a key, which holds either a list or one value for all."""
+    if name not in keys or keys[name].length is None:
+        return [lookup(keys, name, kind)] * layers
+    values: list[Any] = keys[name].decode() if keys[name].length == layers else []
+    if not values or type(values[0]) is not kind:
+        raise FormatError(f"the key {name!r} must hold one {kind.__name__} for each of {layers} layers")
+    return values

@@ -1,0 +1,104 @@
+"""The rows of a family's table: how each GGUF tensor is made from a checkpoint's."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from apr.tensors.ops import Op, Shape, Stack
+
+Bias = Literal["never", "optional", "always"]
+
+
+class Rule(NamedTuple):
+    """One GGUF tensor. The way back undoes its ops, and joins the rules that split one source.
+
+    Source names lack the family's prefix. With Stack as the first op, `{}` stands for each expert's number.
+    """
+
+    gguf: str
+    sources: tuple[str, ...]
+    shape: Shape  # in GGUF, outermost first
+    ops: tuple[Op, ...] = ()
+    optional: bool = False
+    bias: Bias = "never"  # of a weight: its rows move in the same way
+
+    @property
+    def stacks(self) -> bool:
+        return bool(self.ops) and isinstance(self.ops[0], Stack)
+
+    def source_names(self) -> Iterator[str]:
+        if self.ops and isinstance(stack := self.ops[0], Stack):
+            return map(self.sources[0].format, range(stack.count))
+        return iter(self.sources)
+
+    def source_shapes(self) -> list[Shape]:
+        shapes = [self.shape]
+        for op in reversed(self.ops):
+            shapes = op.source_shapes(shapes)
+        return shapes
+
+    def moves_columns(self) -> bool:
+        """Whether the sources' columns differ from GGUF's, so that an importance vector does not apply."""
+        shapes = [self.shape]
+        for op in reversed(self.ops):
+            if op.moves_columns(shapes[0]):
+                return True
+            shapes = op.source_shapes(shapes)
+        return False
+
+    def bias_rule(self) -> "Rule":
+        return Rule(
+            self.gguf.removesuffix("weight") + "bias",
+            tuple(name.removesuffix("weight") + "bias" for name in self.sources),
+            self.shape[:-1] or self.shape,
+            tuple(op for op in self.ops if not op.moves_columns(self.shape)),
+            optional=self.bias == "optional",
+        )
+
+
+class OneOf:
+    """Ways to store the same weights. The first of which a model has a tensor applies, or else the first."""
+
+    def __init__(self, *ways: Iterable[Rule]) -> None:
+        self.ways = [list(way) for way in ways]
+
+
+Rules = Iterable[Rule | OneOf]
+
+
+def tensor(gguf: str, source: str | Sequence[str], shape: Shape, *ops: Op, optional: bool = False) -> Rule:
+    """The rule for a tensor, under its whole names."""
+    return Rule(gguf, (source,) if isinstance(source, str) else tuple(source), shape, ops, optional)
+
+
+def weight(
+    gguf: str,
+    source: str | Sequence[str],
+    shape: Shape,
+    *ops: Op,
+    bias: Bias = "never",
+    optional: bool = False,
+) -> Rule:
+    """The rule for a module's `.weight`, and perhaps its `.bias`."""
+    sources = tuple(f"{name}.weight" for name in ([source] if isinstance(source, str) else source))
+    return Rule(f"{gguf}.weight", sources, shape, ops, optional, bias)
+
+
+def under(gguf: str, source: str, rules: Rules) -> Rules:
+    """The rules with a prefix on each side's names."""
+
+    def prefixed(rule: Rule) -> Rule:
+        return rule._replace(gguf=gguf + rule.gguf, sources=tuple(source + name for name in rule.sources))
+
+    for rule in rules:
+        yield OneOf(*(map(prefixed, way) for way in rule.ways)) if isinstance(rule, OneOf) else prefixed(rule)
+
+
+def chosen(rules: Rules, present: Callable[[Rule], bool]) -> Iterator[Rule]:
+    """The rules that apply to a model, with one for each bias. `present` tells if it has a rule's input."""
+    for entry in rules:
+        ways = entry.ways if isinstance(entry, OneOf) else [[entry]]
+        way = ways[0] if len(ways) == 1 else next((way for way in ways if any(map(present, way))), ways[0])
+        for rule in way:
+            yield rule
+            if rule.bias != "never":
+                yield rule.bias_rule()

@@ -1,0 +1,56 @@
+"""Finding a model's family, from its config.json or from its GGUF keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from apr.architectures import FAMILIES
+from apr.architectures.base import Architecture
+from apr.architectures.decoder import Decoder
+from apr.architectures.keys import EXPERTS
+from apr.errors import UnsupportedError
+from apr.formats.gguf.values import Keys, lookup
+from apr.formats.huggingface.config import Settings
+
+_AS_THEY_ARE = "To get its tensors as they are, convert to .safetensors"
+
+
+def family_of_config(config: Mapping[str, Any]) -> tuple[Architecture, Settings]:
+    """The family, and the language model's settings with that family's defaults."""
+    if scheme := config.get("quantization_config"):
+        name = scheme.get("quant_method", "another tool") if isinstance(scheme, dict) else scheme
+        raise UnsupportedError(f"it is quantized with {name!r:.60}; export from the unquantized model")
+    listed = config.get("architectures")
+    class_name = str(listed[0]) if listed and isinstance(listed, list) else ""
+    outer = Settings(config)
+    text = Settings(outer.section("text_config"))
+    model_types = [each.get("model_type") for each in (outer, text) if each.get("model_type") is not None]
+    for family in FAMILIES if class_name or model_types else ():
+        if all(model_type in family.model_types for model_type in model_types):
+            architecture = family.load()
+            if not class_name or class_name.lower() in map(str.lower, architecture.classes):
+                return architecture(), Settings(outer.values | text.values, architecture.defaults)
+    known = ", ".join(dict.fromkeys(family.model_types[0] for family in FAMILIES))
+    raise UnsupportedError(
+        f"its architecture is {class_name!r:.80} of model_type {config.get('model_type')!r:.40}, and "
+        f"GGUF export knows the language models of {known}. "
+        "Use llama.cpp's converter, and then quantize its file with apr"
+    )
+
+
+def family_of_keys(name: str, keys: Keys) -> Decoder:
+    """The family that restores a GGUF of the architecture `name`. The keys lack that prefix."""
+    loaded = (family.load() for family in FAMILIES if family.gguf == name)
+    candidates = [architecture for architecture in loaded if issubclass(architecture, Decoder)]
+    if not candidates:
+        known = dict.fromkeys(family.gguf for family in FAMILIES if issubclass(family.load(), Decoder))
+        raise UnsupportedError(
+            f"its architecture is {name!r:.60}, and only {', '.join(known)} can be restored as "
+            f"a Hugging Face model. {_AS_THEY_ARE}"
+        )
+    for architecture in candidates:
+        if architecture.restores(keys):
+            return architecture()
+    kind = "mixture of experts" if lookup(keys, EXPERTS, int, 0) else "model"
+    raise UnsupportedError(
+        f"it is a kind of {name} {kind} that cannot be restored as a Hugging Face model. {_AS_THEY_ARE}"
+    )

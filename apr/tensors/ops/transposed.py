@@ -1,0 +1,55 @@
+"""A transposed matrix. Any piece of it needs all of its source, so the latest sources are kept."""
+
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+from apr import _kernels
+from apr.storage.pages import allocate
+from apr.tensors.data import Data, GroupedData
+
+# Two, because some threads still finish one matrix while others start on the next.
+_MOST_LOADED = 2
+_loaded: deque["weakref.ref[Transposed]"] = deque()
+_lock = threading.RLock()  # The source may be a transposed matrix too.
+
+
+class Transposed(GroupedData):
+    def __init__(self, source: Data, rows: int, columns: int) -> None:
+        self._source, self._rows, self._columns = source, rows, columns
+        self._matrix: memoryview | None = None
+        self.size = source.size
+        self.group = source.size // columns
+        self.unit = self.group // rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transposed, (self._source, self._rows, self._columns)
+
+    def expect(self, start: int, stop: int) -> None:
+        self._source.expect(0, self.size)
+
+    def compute(self, first: int, last: int, out: memoryview) -> None:
+        _kernels.transpose(self._load(), out, self._rows, self._columns, self.unit, first, last - first)
+        if last == self._columns or self._matrix is None:
+            self._source.release(0, self.size)
+
+    def _load(self) -> memoryview:
+        with _lock:
+            if self._matrix is None:
+                if len(_loaded) >= _MOST_LOADED and (oldest := _loaded.popleft()()):
+                    oldest._matrix = None
+                self._matrix = _whole(self._source)
+                _loaded.append(weakref.ref(self))
+            return self._matrix
+
+
+def _whole(source: Data) -> memoryview:
+    view = source.view(0, source.size)
+    if view is not None:
+        source.check(0, source.size)
+        return view
+    (buffer,) = allocate([source.size])
+    for start, stop in source.pieces():
+        source.read_into(start, buffer[start:stop])
+    return buffer

@@ -1,0 +1,159 @@
+"""The proof of each family: our GGUF against llama.cpp's converter, and against transformers."""
+
+import json
+import shutil
+from functools import cached_property
+
+import numpy as np
+import pytest
+
+import apr
+from apr.architectures import FAMILIES
+from apr.architectures.decoder import Decoder
+from apr.formats.gguf.header import read_keys
+from apr.formats.opening import open_source
+from apr.mapping.counterparts import find_counterparts
+from apr.mapping.to_gguf import to_gguf
+from apr.tensors.data import in_memory
+from apr.tensors.options import Access
+from tests import llamacpp
+from tests.hub import GPT2, SMOLLM_135M, model_folder
+from tests.mapping import converter
+from tests.mapping.tiny_models import GELU, TINY, save_tiny_model
+from tests.mapping.tiny_tokenizers import TEXTS
+
+pytestmark = pytest.mark.models
+
+REAL = {"real-smollm": (SMOLLM_135M, 1e-4), "real-gpt2": (GPT2, GELU)}
+# What llama.cpp assumes for a key that the converter writes and we may not.
+ABSENT = {"tokenizer.ggml.add_sep_token": ("BOOL", False)}
+
+
+class Subject:
+    """A Hugging Face model, what transformers makes of it, and our float32 GGUF of it."""
+
+    def __init__(self, name, place):
+        self.place, self.tiny = place, TINY.get(name)
+        self.folder = save_tiny_model(place / name, self.tiny) if self.tiny else model_folder(REAL[name][0])
+        self.tolerance = self.tiny.tolerance if self.tiny else REAL[name][1]
+        self.gguf = place / "model.gguf"
+        apr.convert(self.folder, self.gguf, dtype="float32", sync=False)
+        self.tokenizer = tokenizer = tokenizer_of(self.folder)
+        special = f"one{tokenizer.eos_token}two{tokenizer.bos_token}3<think>{tokenizer.eos_token}"
+        self.ids = {text: tokenizer(text).input_ids for text in (*TEXTS, special)}
+        self.prompt = self.ids[TEXTS[-1]][:300]
+
+    @cached_property
+    def logits(self):
+        return logits_of(self.folder, self.prompt)
+
+    @cached_property
+    def reference(self):
+        rule = self.tiny.tokenizer if self.tiny else None
+        return converter.convert(self.folder, self.place / "reference.gguf", splitting_rule=rule)
+
+
+def tokenizer_of(folder):
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    # AutoTokenizer's classes may replace the steps in tokenizer.json, with which the model was trained.
+    if (folder / "tokenizer.json").exists() and "eos_token" in (folder / "tokenizer_config.json").read_text():
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def logits_of(folder, ids, *, no_surplus=False):
+    import torch
+    import transformers
+
+    model_class = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
+    model, found = model_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not found["missing_keys"]
+    assert not (no_surplus and found["unexpected_keys"])
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()
+
+
+def relative_error(found, expected):
+    """A shift of all a token's logits changes no probability, so it does not count."""
+    return (found - expected).std(axis=-1).mean() / expected.std(axis=-1).mean()
+
+
+def keys_of(path):
+    """The type and value of each key about the model or its tokenizer. gguf-py is slow at this."""
+    with apr.open(path) as file:
+        keys = read_keys(in_memory(file.read_file("metadata.gguf")))
+    provenance = {key for key in keys if key.startswith("general.")} - {
+        "general.architecture",
+        "general.file_type",
+    }
+    return {key: (value.kind.name, value.decode()) for key, value in keys.items() if key not in provenance}
+
+
+def assert_same_tensors(ours, theirs, differs=()):
+    with apr.open(ours) as found, apr.open(theirs) as expected:
+        assert set(found) - set(differs) == set(expected) - set(differs)
+        for name in set(expected) - set(differs):
+            # Powers and exponentials differ in their last bits between libraries.
+            tolerance = 1e-6 if name.endswith("ssm_a") or name.startswith("rope_") else 0
+            np.testing.assert_allclose(found[name], expected[name], rtol=tolerance, err_msg=name, strict=True)
+
+
+@pytest.fixture(scope="module", params=[*TINY, *REAL])
+def subject(request, tmp_path_factory):
+    place = tmp_path_factory.mktemp(request.param)
+    yield Subject(request.param, place)
+    shutil.rmtree(place)
+
+
+def test_tensors_and_keys_equal_the_converters(subject):
+    """We may write more keys than it does. The logits prove those."""
+    if not subject.tiny:
+        pytest.skip("the converter takes too long over a real model")
+    assert_same_tensors(subject.gguf, subject.reference, subject.tiny.differs)
+    ours, theirs = keys_of(subject.gguf), keys_of(subject.reference)
+    ours = ABSENT | ours
+    different = {key for key, value in theirs.items() if ours.get(key) != value} - set(subject.tiny.differs)
+    assert not different, [f"{key}: {ours.get(key)!r:.80}, not {theirs[key]!r:.80}" for key in different]
+
+
+def test_token_ids_equal_hugging_faces(subject):
+    with llamacpp.load(subject.gguf, vocab_only=True) as model:
+        assert {text: llamacpp.token_ids(model, text) for text in subject.ids} == subject.ids
+
+
+def test_logits_match_transformers(subject):
+    with llamacpp.load(subject.gguf, logits_all=True) as model:
+        assert relative_error(llamacpp.logits(model, subject.prompt), subject.logits) < subject.tolerance
+
+
+def test_the_restored_folder_is_the_same_model(subject):
+    from transformers import AutoTokenizer
+
+    restored = subject.place / "restored"
+    apr.convert(subject.gguf, f"{restored}/", sync=False)
+    tokenizer, original = AutoTokenizer.from_pretrained(restored), subject.tokenizer
+    assert {text: tokenizer(text).input_ids for text in subject.ids} == subject.ids
+    assert tokenizer.encode("cafe\u0301") == original.encode("cafe\u0301")  # Qwen applies NFC.
+    assert tokenizer.decode(subject.prompt) == original.decode(subject.prompt)
+    assert (tokenizer.eos_token, tokenizer.chat_template) == (original.eos_token, original.chat_template)
+    assert relative_error(logits_of(restored, subject.prompt, no_surplus=True), subject.logits) < 1e-5
+
+
+def test_counterparts_are_the_tensors_of_the_export(subject):
+    source = open_source(subject.folder, Access())
+    exported = to_gguf(source, may_decode=False).tensors
+    architecture, counterparts = find_counterparts(source)
+    source.close()
+    assert architecture == keys_of(subject.gguf)["general.architecture"][1]
+    assert counterparts.keys() == {origin for tensor in exported.values() for origin in tensor.origins}
+    for name, counterpart in counterparts.items():
+        assert (
+            exported[counterpart.name].origins.index(name) == counterpart.expert or counterpart.expert is None
+        )
+
+
+def test_every_decoder_has_a_row():
+    proven = {tiny.model_type for tiny in TINY.values()}
+    decoders = (family for family in FAMILIES if issubclass(family.load(), Decoder))
+    assert [family.path for family in decoders if not proven & set(family.model_types)] == []
