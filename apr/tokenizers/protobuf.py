@@ -1,47 +1,62 @@
-"""The parts of SentencePiece's tokenizer.model, a protocol buffer, that GGUF needs."""
+"""The parts of a SentencePiece model file, a protocol buffer, that GGUF needs."""
 
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from apr.errors import FormatError, UnsupportedError
-from apr.tokenizers.vocabulary import TokenType, Vocabulary
-
-MODEL_FILE = "tokenizer.model"
+from apr.errors import FormatError
+from apr.formats.huggingface.config import Files
+from apr.tokenizers.vocabulary import TokenType
 
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _TYPE = 1, 2, 3
-_ALGORITHM, _UNIGRAM, _BPE = 3, 1, 2
+_ALGORITHM = 3
+UNIGRAM, BPE = 1, 2
 _CHARACTER_MAP, _ADDS_SPACE, _SQUEEZES_SPACES = 2, 3, 4
 _VARINT, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-def read_model(data: bytes, notes: list[str]) -> Vocabulary:
-    vocabulary = Vocabulary([], [])
+class PieceModel(NamedTuple):
+    pieces: list[str]
+    scores: list[float]
+    types: list[int]
+    algorithm: int
+    character_map: bytes
+    adds_space: bool
+    squeezes_spaces: bool
+
+
+def read_model(files: Files, path: str) -> PieceModel:
+    data = files.read(path)
+    pieces: list[str] = []
+    scores: list[float] = []
+    types: list[int] = []
     trainer: dict[int, Any] = {}
     normalizer: dict[int, Any] = {}
     try:
         for number, message in _fields(data):
             if number == _PIECE:
                 piece = dict(_fields(message))
-                kind = TokenType(piece.get(_TYPE, TokenType.NORMAL))
-                vocabulary.tokens.append(piece[_TEXT].decode())
-                vocabulary.scores += struct.unpack("<f", piece.get(_SCORE, bytes(4)))
-                # llama.cpp would put a space after a user-defined piece, which SentencePiece does not.
-                vocabulary.types.append(TokenType.NORMAL if kind is TokenType.USER_DEFINED else kind)
+                pieces.append(piece[_TEXT].decode())
+                scores += struct.unpack("<f", piece.get(_SCORE, bytes(4)))
+                types.append(TokenType(piece[_TYPE]) if _TYPE in piece else TokenType.NORMAL)
             elif number in (_TRAINER, _NORMALIZER):
                 (trainer if number == _TRAINER else normalizer).update(_fields(message))
     except (LookupError, ValueError, TypeError, AttributeError, struct.error):
-        vocabulary.tokens = []
-    if not vocabulary.tokens or not trainer:
-        raise FormatError(f"{MODEL_FILE} is not a whole SentencePiece model; download it again")
-    if trainer.get(_ALGORITHM, _UNIGRAM) != _BPE:
-        raise UnsupportedError(f"{MODEL_FILE} is not a BPE model, so llama.cpp would split text differently")
-    if normalizer.get(_CHARACTER_MAP) or normalizer.get(_SQUEEZES_SPACES, True):
-        notes.append(f"{MODEL_FILE} normalizes text and llama.cpp does not, so token ids can differ")
-    vocabulary.flags["add_space_prefix"] = bool(normalizer.get(_ADDS_SPACE, True))
-    return vocabulary
+        pieces = []
+    character_map = normalizer.get(_CHARACTER_MAP, b"")
+    if not pieces or not trainer or not isinstance(character_map, bytes):
+        raise FormatError(f"{path} is not a whole SentencePiece model; download it again")
+    return PieceModel(
+        pieces,
+        scores,
+        types,
+        algorithm=trainer.get(_ALGORITHM, UNIGRAM),
+        character_map=character_map,
+        adds_space=bool(normalizer.get(_ADDS_SPACE, True)),
+        squeezes_spaces=bool(normalizer.get(_SQUEEZES_SPACES, True)),
+    )
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:

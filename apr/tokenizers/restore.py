@@ -1,29 +1,24 @@
 """Hugging Face's tokenizer files, from GGUF's keys."""
 
-import re
-from bisect import bisect_left
 from typing import Any, NamedTuple
 
 from apr.errors import FormatError, UnsupportedError
 from apr.formats.gguf.values import Keys, lookup
-from apr.tokenizers.vocabulary import (
-    PREFIX,
-    RULES,
-    SPACE,
-    SPECIAL_KEYS,
-    TEMPLATE,
-    WHOLE_WORD_RULES,
-    TokenType,
-)
+from apr.tokenizers import byte_level, sentencepiece, unigram, wordpiece
+from apr.tokenizers.ends import restore_ends
+from apr.tokenizers.framing import Frame, post_processor
+from apr.tokenizers.reading import TOKENIZER, TOKENIZER_CONFIG
+from apr.tokenizers.special import ID_KEYS, NAMED_ROLES
+from apr.tokenizers.templates import template_files
+from apr.tokenizers.vocabulary import MATCHED_WHOLE, PREFIX, Restored, Stored, TokenType, listed
 
-_SAME_RULES = {
-    "llama3": "llama-bpe",
-    "llama-v3": "llama-bpe",
-    "deepseek-r1-qwen": "qwen2",
-    "pixtral": "tekken",
+_KINDS = {
+    "gpt2": byte_level.restore,
+    "llama": sentencepiece.restore,
+    "gemma4": sentencepiece.restore,
+    "bert": wordpiece.restore,
+    "t5": unigram.restore,
 }
-_SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
-_ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
 class Tokenizer(NamedTuple):
@@ -32,166 +27,67 @@ class Tokenizer(NamedTuple):
 
 
 def restore_tokenizer(keys: Keys, size: int) -> Tokenizer:
-    own = {key.removeprefix(PREFIX): value for key, value in keys.items() if key.startswith(PREFIX)}
+    """The tokenizer for embeddings of `size` rows."""
     kind = lookup(keys, f"{PREFIX}model", str)
-    if kind not in ("gpt2", "llama"):
-        raise UnsupportedError(
-            f"its tokenizer is {kind!r:.60}, and only BPE and SentencePiece can be restored"
-        )
-    tokens = _listed(keys, "tokens", str, size)
-    types = _listed(keys, "token_type", int, size) if "token_type" in own else [TokenType.NORMAL] * size
-    while len(tokens) > 1 and types[-1] == TokenType.UNUSED:
-        del tokens[-1], types[-1]
-    ids = dict(_SENTENCEPIECE_IDS) if kind == "llama" else {}
-    ids |= {role: lookup(own, key, int) for role, key in SPECIAL_KEYS.items() if key in own}
-    ids = {role: number for role, number in ids.items() if 0 <= number < len(tokens)}
-    special = {f"{role}_token": tokens[number] for role, number in ids.items()}
+    if kind not in _KINDS:
+        raise UnsupportedError(f"its tokenizer is {kind!r:.60}, and only {', '.join(_KINDS)} can be restored")
+    own = {key.removeprefix(PREFIX): value for key, value in keys.items() if key.startswith(PREFIX)}
+    ids = {role: lookup(own, key, int) for role, key in ID_KEYS.items() if key in own}
+    stored = _read_tokens(own, size, max(ids.values(), default=0))
+    with_merges = kind == "gpt2" and stored.get("pre", "") in sentencepiece.RULES_WITH_MERGES
+    restored = (sentencepiece.restore if with_merges else _KINDS[kind])(stored)
 
-    model: dict[str, Any] = {"type": "BPE", "vocab": dict(zip(tokens, range(size), strict=False))}
-    if kind == "llama":
-        scores = _listed(keys, "scores", float, size)
-        document = _sentencepiece(own)
-        model |= {"merges": _merges_by_score(tokens, types, scores), "unk_token": special.get("unk_token")}
-        model |= {"byte_fallback": True, "fuse_unk": True}
-        adds_bos = True
-    else:
-        rule = _rule(own)
-        document = _byte_level(own, rule)
-        adds_bos = rule in WHOLE_WORD_RULES
-        model |= {"merges": _listed(keys, "merges", str, None), "ignore_merges": adds_bos}
-    ends = {
-        role: ids[role]
-        for role, usual in (("bos", adds_bos), ("eos", False))
-        if role in ids and lookup(own, f"add_{role}_token", bool, usual)
-    }
-    document |= {
-        "version": "1.0",
-        "added_tokens": _added_tokens(tokens, types),
-        "post_processor": _post_processor(tokens, ends),
-        "model": model,
-    }
+    tokens = stored.tokens
+    ids = {role: number for role, number in (restored.default_ids | ids).items() if 0 <= number < len(tokens)}
+    if kind == "bert" and "sep" in ids:
+        ids["eos"] = ids["sep"]
+    frame = _frame(stored, restored, ids)
+    document = {"version": "1.0", "added_tokens": _added_tokens(stored), **restored.document}
+    document["post_processor"] = post_processor(tokens, frame)
+    if kind in ("bert", "t5") and "unk" not in ids:
+        raise FormatError(f"{PREFIX}{ID_KEYS['unk']} must name one of its tokens")
+    if kind == "t5":
+        document["model"]["unk_id"] = ids["unk"]
+    elif kind != "gpt2" and "unk" in ids:
+        document["model"]["unk_token"] = tokens[ids["unk"]]
+
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "clean_up_tokenization_spaces": lookup(own, "clean_spaces", bool, False),
-        **{f"add_{role}_token": role in ends for role in ("bos", "eos")},
-        **special,
+        "clean_up_tokenization_spaces": stored.get("clean_spaces", False),
+        "add_bos_token": bool(frame.before),
+        "add_eos_token": bool(frame.after),
     }
+    for role in NAMED_ROLES:
+        # To name an ordinary token would make transformers match it in text, which llama.cpp does not.
+        if role in ids and stored.types[ids[role]] in MATCHED_WHOLE:
+            config[f"{role}_token"] = tokens[ids[role]]
     settings: dict[str, Any] = {f"{role}_token_id": ids.get(role) for role in ("bos", "eos", "pad")}
-    if more := [
-        lookup(own, key, int) for key in ("eot_token_id", "eom_token_id") if key in own and "eos" in ids
-    ]:
-        settings["eos_token_id"] = list(dict.fromkeys([ids["eos"], *more]))
-    return Tokenizer(
-        {"tokenizer.json": document, "tokenizer_config.json": config, **_templates(keys)}, settings
-    )
+    if len(ends := restore_ends(stored, ids)) > 1:
+        settings["eos_token_id"] = ends
+    return Tokenizer({TOKENIZER: document, TOKENIZER_CONFIG: config, **template_files(keys)}, settings)
 
 
-def _listed(keys: Keys, name: str, item_class: type, size: int | None) -> list[Any]:
-    items: list[Any] = lookup(keys, PREFIX + name, list)
-    if bytes in map(type, items):
-        raise UnsupportedError(
-            f"{PREFIX}{name} holds text that is not UTF-8, which tokenizer.json cannot hold"
-        )
-    if set(map(type, items)) != {item_class} or size not in (None, len(items)):
-        raise FormatError(
-            f"{PREFIX}{name} must list {size or 'some'} values of the type {item_class.__name__}, "
-            f"found {len(items)}: {items[:3]!r:.60}"
-        )
-    return items
+def _read_tokens(own: Keys, size: int, last_special: int) -> Stored:
+    """Without the fillers at the end."""
+    tokens = listed(own, "tokens", str, size)
+    types = listed(own, "token_type", int, size) if "token_type" in own else [TokenType.NORMAL] * size
+    while len(tokens) > max(last_special, 0) + 1 and types[-1] == TokenType.UNUSED:
+        del tokens[-1], types[-1]
+    return Stored(own, tokens, types, size)
 
 
-def _rule(own: Keys) -> str:
-    name: str = lookup(own, "pre", str, "default")
-    rule = _SAME_RULES.get(name, name)
-    if rule not in RULES:
-        raise UnsupportedError(
-            f"its pre-tokenizer is {name!r:.60}, and only {', '.join(RULES)} can be restored"
-        )
-    return rule
+def _frame(stored: Stored, restored: Restored, ids: dict[str, int]) -> Frame:
+    def added(role: str, default: bool) -> list[int]:
+        return [ids[role]] if role in ids and stored.get(f"add_{role}_token", default) else []
+
+    before, after = added("bos", restored.adds_bos), added("eos", restored.adds_eos)
+    return Frame(before, after + added("sep", False) or before, after)
 
 
-def _byte_level(own: Keys, rule: str) -> dict[str, Any]:
-    steps = [step | {"trim_offsets": True} if step["type"] == "ByteLevel" else step for step in RULES[rule]]
-    return {
-        "normalizer": {"type": "NFC"} if lookup(own, "normalizer.nfc", bool, rule == "qwen2") else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "decoder": steps[-1],
-    }
-
-
-def _sentencepiece(own: Keys) -> dict[str, Any]:
-    def replacing(old: str, new: str) -> dict[str, Any]:
-        return {"type": "Replace", "pattern": {"String": old}, "content": new}
-
-    normalizers = [replacing(" ", SPACE)]
-    decoders = [replacing(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    pre_tokenizer = None
-    if lookup(own, "add_space_prefix", bool, True):
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        scheme = lookup(own, "metaspace.prepend_scheme", str, None)
-        if scheme in ("first", "always"):
-            normalizers = []
-            pre_tokenizer = {
-                "type": "Metaspace",
-                "replacement": SPACE,
-                "prepend_scheme": scheme,
-                "split": False,
-            }
-        else:
-            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
-        "pre_tokenizer": pre_tokenizer,
-        "decoder": {"type": "Sequence", "decoders": decoders},
-    }
-
-
-def _merges_by_score(tokens: list[str], types: list[int], scores: list[float]) -> list[tuple[str, str]]:
-    """SentencePiece joins any two pieces that make a third, the best-scoring first."""
-    pieces = {token: number for number, token in enumerate(tokens) if types[number] == TokenType.NORMAL}
-    lengths = sorted(set(map(len, pieces)))  # Trying every cut of a very long piece would take hours.
-    merges = [
-        (-scores[number], number, cut)
-        for token, number in pieces.items()
-        for cut in lengths[: bisect_left(lengths, len(token))]
-        if cut and token[:cut] in pieces and token[cut:] in pieces
-    ]
-    return [(tokens[number][:cut], tokens[number][cut:]) for _, number, cut in sorted(merges)]
-
-
-def _added_tokens(tokens: list[str], types: list[int]) -> list[dict[str, Any]]:
+def _added_tokens(stored: Stored) -> list[dict[str, Any]]:
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return [
-        {"id": number, "content": tokens[number], **plain, "special": kind != TokenType.USER_DEFINED}
-        for number, kind in enumerate(types)
-        if kind in _ADDED
+        {"id": number, "content": stored.tokens[number], **plain, "special": kind != TokenType.USER_DEFINED}
+        for number, kind in enumerate(stored.types)
+        if kind in MATCHED_WHOLE
     ]
-
-
-def _post_processor(tokens: list[str], ends: dict[str, int]) -> dict[str, Any]:
-    def framed(sequence: str, type_id: int) -> list[dict[str, Any]]:
-        before, after = (
-            [{"SpecialToken": {"id": tokens[ends[role]], "type_id": type_id}}] if role in ends else []
-            for role in ("bos", "eos")
-        )
-        return [*before, {"Sequence": {"id": sequence, "type_id": type_id}}, *after]
-
-    return {
-        "type": "TemplateProcessing",
-        "single": framed("A", 0),
-        "pair": framed("A", 0) + framed("B", 1),
-        "special_tokens": {
-            tokens[number]: {"id": tokens[number], "ids": [number], "tokens": [tokens[number]]}
-            for number in ends.values()
-        },
-    }
-
-
-def _templates(keys: Keys) -> dict[str, str]:
-    files = {}
-    for key in keys:
-        if key == TEMPLATE:
-            files["chat_template.jinja"] = lookup(keys, key, str)
-        elif named := re.fullmatch(rf"{re.escape(TEMPLATE)}\.(\w{{1,100}})", key, re.ASCII):
-            files[f"additional_chat_templates/{named[1]}.jinja"] = lookup(keys, key, str)
-    return files

@@ -1,19 +1,16 @@
-"""A tokenizer as GGUF holds it, and the splitting rules that llama.cpp knows by name."""
+"""A tokenizer as GGUF holds it."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
+
+from apr.errors import FormatError, UnsupportedError
+from apr.formats.gguf.values import Keys, Kind, lookup, typed
+from apr.tokenizers.reading import AddedToken
 
 PREFIX = "tokenizer.ggml."
-TEMPLATE = "tokenizer.chat_template"
 SPACE = "\u2581"  # how SentencePiece spells a space
-
-SPECIAL_KEYS = {
-    "bos": "bos_token_id",
-    "eos": "eos_token_id",
-    "unk": "unknown_token_id",
-    "pad": "padding_token_id",
-}
+FILLER_SCORE = -1e4
 
 
 class TokenType(IntEnum):
@@ -25,42 +22,74 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
+MATCHED_WHOLE = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+"""llama.cpp finds these in a text before it splits the rest, as transformers does with added tokens."""
+
+
 @dataclass
 class Vocabulary:
-    """Tokens by id. Byte-level BPE has `merges` and a splitting rule; SentencePiece has `scores`."""
+    """A tokenizer on its way to GGUF. `tokens` and `types` have an item for each row of the embeddings."""
 
     tokens: list[str]
     types: list[int]
-    rule: str = "default"
-    merges: list[str] = field(default_factory=list)
-    scores: list[float] = field(default_factory=list)
-    flags: dict[str, bool] = field(default_factory=dict)  # by their keys, without the PREFIX
+    ids: dict[str, int]  # by Hugging Face's spelling, tokens without a row included
+    added: dict[int, AddedToken] = field(default_factory=dict)
+    keys: Keys = field(default_factory=dict)  # without the PREFIX
+    # For the roles that no file fills: the tokens that this kind of tokenizer usually has.
+    usual: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> str:
+        """llama.cpp's name for the kind of tokenizer."""
+        return str(self.keys["model"].decode())
+
+    def set(self, name: str, value: bool | str | list[str]) -> None:
+        self.keys[name] = typed(Kind.BOOL if isinstance(value, bool) else Kind.STRING, value)
 
 
-def _byte_level(*, use_regex: bool) -> dict[str, Any]:
-    return {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}
+class Stored(NamedTuple):
+    """A tokenizer on its way back from GGUF."""
+
+    keys: Keys  # without the PREFIX
+    tokens: list[str]
+    types: list[int]
+    rows: int  # of the embeddings, which may have more than there are tokens
+
+    def scores(self) -> list[float]:
+        return listed(self.keys, "scores", float, self.rows)[: len(self.tokens)]
+
+    def get(self, name: str, default: bool | str) -> Any:
+        return lookup(self.keys, name, type(default), default)
 
 
-def _split(*alternatives: str) -> list[dict[str, Any]]:
-    pattern = "|".join((*alternatives, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"))
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return [split, _byte_level(use_regex=False)]
+class Restored(NamedTuple):
+    """What a kind of tokenizer puts in tokenizer.json, and what llama.cpp assumes where keys are absent."""
+
+    document: dict[str, Any]
+    default_ids: dict[str, int]
+    adds_bos: bool = False
+    adds_eos: bool = False
 
 
-_LEAD, _SYMBOLS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", _LEAD + r"\p{L}+"
+def listed(keys: Keys, name: str, item_class: type, length: int | None = None) -> list[Any]:
+    """An array among the tokenizer's keys, with its type and length checked."""
+    items: list[Any] = lookup({PREFIX + key: value for key, value in keys.items()}, PREFIX + name, list)
+    classes = set(map(type, items))
+    if bytes in classes:
+        raise UnsupportedError(
+            f"{PREFIX}{name} holds text that is not UTF-8, which tokenizer.json cannot hold"
+        )
+    if classes != {item_class} or length not in (None, len(items)):
+        raise FormatError(
+            f"{PREFIX}{name} must list {length or 'some'} values of the type {item_class.__name__}, "
+            f"found {len(items)}: {items[:3]!r:.60}"
+        )
+    return items
 
-RULES = {
-    "gpt-2": [_byte_level(use_regex=True)],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _byte_level(use_regex=True)],
-    "qwen2": _split(*_WORDS, r"\p{N}", _SYMBOLS + r"[\r\n]*"),
-    "llama-bpe": _split(*_WORDS, r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*"),
-    "tekken": _split(
-        f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SYMBOLS + r"[\r\n/]*"
-    ),
-}
-"""The steps of tokenizer.json's `pre_tokenizer` for each value of `tokenizer.ggml.pre`."""
 
-WHOLE_WORD_RULES = ("llama-bpe", "tekken")
-"""With these, a word that is in the vocabulary skips the merges, and BOS is added by default."""
+def numbered(tokens: list[str]) -> dict[str, int]:
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids) < len(tokens):
+        twice = next(token for number, token in enumerate(tokens) if ids[token] != number)
+        raise FormatError(f"its tokenizer has the token {twice!r:.60} under two ids, which llama.cpp refuses")
+    return ids

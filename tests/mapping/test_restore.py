@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import apr
-from apr.tokenizers.restore import _merges_by_score
+from apr.tokenizers.merges import merges_by_score
 from tests.tiny import END, TEMPLATE, Gguf, decoder, gpt2, random_weights, write_gguf
 
 
@@ -88,7 +88,7 @@ def test_other_scalings(export, scaling):
     [
         ("general.architecture", "falcon", apr.UnsupportedError, r"'falcon'.*\.safetensors"),
         ("tokenizer.ggml.pre", "deepseek-coder", apr.UnsupportedError, "deepseek-coder"),
-        ("tokenizer.ggml.model", "bert", apr.UnsupportedError, "'bert'"),
+        ("tokenizer.ggml.model", "rwkv", apr.UnsupportedError, "'rwkv'"),
         ("tokenizer.ggml.tokens", ["a"], apr.FormatError, "must list 12"),
         ("llama.rope.dimension_count", 4, apr.UnsupportedError, "part of each head"),
         ("llama.attention.head_count", 0, apr.FormatError, "must be positive"),
@@ -118,5 +118,5 @@ def test_any_gguf_converts_to_safetensors_as_it_is(tmp_path):
 
 def test_a_very_long_piece_is_not_cut_everywhere():
     half = "x" * 2_000_000
-    tokens = ["", "a", "b", "ab", half, half * 2]
-    assert _merges_by_score(tokens, [1] * 6, [0, 0, 0, -2, 0, -1]) == [(half, half), ("a", "b")]
+    scores = {"": 0, "a": 0, "b": 0, "ab": -2, half: 0, half * 2: -1}
+    assert merges_by_score(scores) == [(half, half), ("a", "b")]

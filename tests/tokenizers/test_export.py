@@ -37,11 +37,11 @@ def adding(*tokens):
 
 
 def test_tokens_types_and_fillers(export):
-    added = [(8, END, True), (9, "<|looks|>", False), (11, "\u2581plain", False), (12, "<beyond>", True)]
+    added = [(8, END, True), (9, "<|looks|>", False), (10, "\u2581plain", False)]
     listed = [dict(zip(("id", "content", "special"), token, strict=True)) for token in added]
     out = export(*MODEL, {"tokenizer.json": tokenizer(added_tokens=listed)})
-    assert out[KEY + "tokens"] == [*TOKENS, END, "<|looks|>", "[PAD10]", " plain"]
-    assert out[KEY + "token_type"] == [1] * 8 + [3, 3, 5, 4]
+    assert out[KEY + "tokens"] == [*TOKENS, END, "<|looks|>", "\u2581plain", "[PAD11]"]
+    assert out[KEY + "token_type"] == [1] * 8 + [3, 3, 4, 5]
     assert out.kinds[KEY + "token_type"] == ["ARRAY", "INT32"]
     assert [out[KEY + key] for key in ("model", "pre", "bos_token_id", "eos_token_id")] == [
         "gpt2",
@@ -49,7 +49,7 @@ def test_tokens_types_and_fillers(export):
         8,
         8,
     ]
-    assert "<beyond>" in "".join(out.report.notes)
+    assert not out.report.notes
 
 
 def test_every_spelling_of_the_merges_gives_the_same_file(export):
@@ -100,17 +100,16 @@ def test_the_splitting_rule_comes_from_the_structure(export, pre_tokenizer, name
         ),
         (tokenizer(pre_tokenizer=None), apr.UnsupportedError, "pre-tokenizer"),
         (tokenizer(normalizer={"type": "Lowercase"}), apr.UnsupportedError, "Lowercase"),
-        (tokenizer(post_processor=adding("a", None)), apr.UnsupportedError, r"adds \['a'\]"),
+        (tokenizer(post_processor=adding("a", "b", None)), apr.UnsupportedError, r"adds \['a', 'b'\]"),
         (tokenizer(post_processor={"type": "BertProcessing"}), apr.UnsupportedError, "BertProcessing"),
-        (with_model(type="WordPiece"), apr.UnsupportedError, "WordPiece"),
+        (with_model(type="WordLevel"), apr.UnsupportedError, "WordLevel"),
         (with_model(merges=[]), apr.FormatError, "no merges"),
         (with_model(merges=["a b c"]), apr.FormatError, "'a b c'"),
         (with_model(merges=["a b c", "ab"]), apr.FormatError, "'a b c'"),
         (with_model(merges=[7]), apr.FormatError, r"merges\[0\]"),
         (with_model(vocab={"a": 0, "b": 0}), apr.FormatError, "id of its own"),
         (with_model(vocab={"a": 2**40}), apr.FormatError, "12 rows"),
-        (tokenizer(added_tokens=[{"id": 9, "content": "ab"}]), apr.FormatError, "'ab' under two ids"),
-        (tokenizer(added_tokens=[]), apr.FormatError, "eos_token"),
+        (tokenizer(added_tokens=[{"content": "[PAD11]"}]), apr.FormatError, "under two ids"),
         ("{", apr.FormatError, r"tokenizer\.json is not valid JSON"),
         (None, apr.FormatError, r"no tokenizer\.json"),
     ],
@@ -122,7 +121,7 @@ def test_tokenizers_that_llama_cpp_would_get_wrong(export, file, error, message)
 
 @pytest.mark.parametrize(
     ("post_processor", "configured", "expected"),
-    [(adding(END, None), False, True), (BYTE_LEVEL, True, False), (None, True, True), (None, None, False)],
+    [(adding(END, None), False, True), (BYTE_LEVEL, True, False), (None, True, False)],
 )
 def test_the_post_processor_decides_on_bos(export, post_processor, configured, expected):
     config = {"eos_token": END, "add_bos_token": configured}
@@ -166,9 +165,11 @@ class TestSentencePiece:
 
     def test_pieces_added_tokens_and_fillers(self, export):
         files = self.files(
-            sentencepiece(PIECES), added_tokens_decoder={"7": {"content": "[END]", "special": True}}
+            sentencepiece(PIECES),
+            add_bos_token=True,
+            added_tokens_decoder={"6": {"content": "word"}, "7": {"content": "[END]", "special": True}},
         )
-        out = export(*MODEL, files | {"added_tokens.json": {"word": 6}})
+        out = export(*MODEL, files)
         assert out[KEY + "tokens"][3:9] == ["<0x0A>", "\u2581a", "a", "word", "[END]", "[PAD8]"]
         assert out[KEY + "token_type"][:9] == [2, 3, 3, 6, 1, 1, 4, 3, 5]
         assert out[KEY + "scores"][3:9] == [0, -1.5, -2, -1000, -1000, -10000]
@@ -185,13 +186,3 @@ class TestSentencePiece:
     def test_a_damaged_model_is_refused(self, export, content):
         with pytest.raises(apr.FormatError, match=r"tokenizer\.model"):
             export(*MODEL, self.files(content))
-
-
-def test_what_gguf_cannot_say_of_tokens_is_reported(export):
-    config, weights = MODEL
-    added = [{"id": len(TOKENS), "content": END, "special": True, "rstrip": True}]
-    files = {"tokenizer.json": tokenizer(added_tokens=added)}
-    stripped, ends = export(config | {"eos_token_id": [8, 0, 1, 7]}, weights, files).report.notes
-    assert stripped.endswith(f"around {END!r}")
-    assert ends.endswith("run past ['abc']")
-    assert not export(*MODEL).report.notes

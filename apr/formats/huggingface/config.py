@@ -29,7 +29,12 @@ class Files:
     def read(self, path: str) -> bytes:
         check_limit(f"the size of {path}", self._files[path].size, MAX_HEADER_BLOCK_SIZE)
         self.used.add(path)
-        return self._files[path].read()
+        data = self._files[path].read()
+        if data.startswith(b"version https://git-lfs"):
+            raise FormatError(
+                f"{path} is a Git LFS pointer, not the file itself; run 'git lfs pull' in its repository"
+            )
+        return data
 
     def text(self, path: str) -> str:
         data = self.read(path)

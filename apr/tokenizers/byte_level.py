@@ -1,0 +1,128 @@
+"""Byte-level BPE, as in GPT-2 and most models since. llama.cpp calls it "gpt2"."""
+
+from apr.errors import UnsupportedError
+from apr.tokenizers.added import build_vocabulary, check_matching, check_normalized
+from apr.tokenizers.merges import apply_merges, ranks_of, read_merges
+from apr.tokenizers.reading import TOKENIZER, TOKENIZER_CONFIG, Folder, has, refuse
+from apr.tokenizers.splitting import RULES, SYNONYMS, names_of
+from apr.tokenizers.vocabulary import Restored, Stored, TokenType, Vocabulary, listed, numbered
+
+VOCAB_FILE = "vocab.json"
+
+_END = "<|endoftext|>"
+_NFC_RULES = ("qwen2", "qwen35")
+# For a folder without tokenizer.json: by its tokenizer's class, or else by its architecture.
+_RULE_OF_CLASS = {
+    **dict.fromkeys(("GPT2Tokenizer", "gpt2"), "gpt-2"),
+    **dict.fromkeys(("Qwen2Tokenizer", "qwen2", "qwen3", "qwen3moe"), "qwen2"),
+    **dict.fromkeys(("Qwen3_5Tokenizer", "qwen35", "qwen35moe"), "qwen35"),
+}
+
+
+def read(folder: Folder) -> Vocabulary:
+    if folder.config.add_prefix_space and (folder.class_name in _RULE_OF_CLASS or not folder.has_file):
+        raise UnsupportedError(
+            f"{TOKENIZER_CONFIG} sets add_prefix_space, which llama.cpp lacks for byte-level BPE"
+        )
+    vocabulary = _from_tokenizer_file(folder) if folder.has_file else _from_vocab_file(folder)
+    vocabulary.usual = {"eos": _END}
+    vocabulary.set("model", "gpt2")
+    check_matching(folder, vocabulary, drops_spaces=False)
+    return vocabulary
+
+
+def _from_vocab_file(folder: Folder) -> Vocabulary:
+    class_name = folder.class_name or folder.architecture
+    if class_name not in _RULE_OF_CLASS:
+        raise UnsupportedError(f"without {TOKENIZER}, the splitting rule of {class_name!r:.60} is unknown")
+    ids = folder.files.json(VOCAB_FILE, dict[str, int])
+    folder.assume({"eos": _END, "unk": _END} if _END in ids else {})
+    vocabulary = build_vocabulary(folder, ids)
+    vocabulary.set("pre", _RULE_OF_CLASS[class_name])
+    vocabulary.set("merges", read_merges(folder))
+    if _RULE_OF_CLASS[class_name] in _NFC_RULES:
+        vocabulary.set("normalizer.nfc", True)
+    return vocabulary
+
+
+def _from_tokenizer_file(folder: Folder) -> Vocabulary:
+    vocabulary, merges = build_vocabulary(folder, folder.vocab()), read_merges(folder)
+    rule = _rule(folder, vocabulary, merges)
+    vocabulary.set("pre", rule)
+    vocabulary.set("merges", merges)
+    if rule in _NFC_RULES:  # Without the key, the way back assumes Qwen's normalizer.
+        vocabulary.set("normalizer.nfc", False)
+    for step in folder.normalizers:
+        if not has(step, type="NFC"):
+            refuse("normalizer", step)
+        from unicodedata import is_normalized
+
+        vocabulary.set("normalizer.nfc", True)
+        check_normalized(vocabulary, lambda text: not is_normalized("NFC", text), "composed its accents")
+    model = folder.file.model
+    if (model.unk_token or model.byte_fallback) and (missing := _missing_bytes(vocabulary)):
+        raise UnsupportedError(
+            f"{TOKENIZER} has no token for {len(missing)} bytes, such as {missing[0]:#04x}. transformers "
+            "puts another token in their place, but llama.cpp drops them"
+        )
+    return vocabulary
+
+
+def _rule(folder: Folder, vocabulary: Vocabulary, merges: list[str]) -> str:
+    names = names_of(folder.pre_tokenizers, folder.architecture)
+    if not names:
+        raise UnsupportedError(
+            f"{TOKENIZER} has a pre-tokenizer that is none of {', '.join(RULES)}, so llama.cpp would split "
+            f"text differently: {folder.pre_tokenizers!r:.400}"
+        )
+    ignore_merges = folder.file.model.ignore_merges
+    exact = [name for name in names if RULES[name].ignore_merges == ignore_merges]
+    if exact[:1] == names[:1] or (token := _unmergeable(vocabulary, merges)) is None:
+        return names[0]
+    if not exact:
+        raise UnsupportedError(
+            f"{TOKENIZER} has ignore_merges {'on' if ignore_merges else 'off'}, unlike llama.cpp's rule "
+            f"{names[0]}, so ids would differ for {token!r:.60}, which its merges do not make"
+        )
+    return exact[0]
+
+
+def _unmergeable(vocabulary: Vocabulary, merges: list[str]) -> str | None:
+    """A token that BPE would split. If there is none, ignore_merges changes nothing."""
+    ranks = ranks_of(merges)
+    # Such tokens are added after training, so they come last.
+    for token, kind in zip(reversed(vocabulary.tokens), reversed(vocabulary.types), strict=True):
+        if kind == TokenType.NORMAL and len(apply_merges(token, ranks)) > 1:
+            return token
+    return None
+
+
+def _missing_bytes(vocabulary: Vocabulary) -> list[int]:
+    """Of those that UTF-8 uses. A printable byte is spelled as itself, and the others count from U+0100."""
+    unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    spelling = {byte: 0x100 + place for place, byte in enumerate(unprintable)}
+    used = [*range(0xC0), *range(0xC2, 0xF5)]
+    return [byte for byte in used if chr(spelling.get(byte, byte)) not in vocabulary.ids]
+
+
+def restore(stored: Stored) -> Restored:
+    name = stored.get("pre", "default")
+    rule = RULES.get(SYNONYMS.get(name, name))
+    if rule is None:
+        raise UnsupportedError(
+            f"its pre-tokenizer is {name!r:.60}, and only {', '.join(RULES)} can be restored"
+        )
+    steps = [step | {"trim_offsets": True} if has(step, type="ByteLevel") else step for step in rule.steps]
+    nfc = stored.get("normalizer.nfc", SYNONYMS.get(name, name) in _NFC_RULES)
+    document = {
+        "normalizer": {"type": "NFC"} if nfc else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": steps[-1],
+        "model": {
+            "type": "BPE",
+            "vocab": numbered(stored.tokens),
+            "merges": list(dict.fromkeys(listed(stored.keys, "merges", str))),
+            "ignore_merges": rule.ignore_merges,
+        },
+    }
+    return Restored(document, {}, adds_bos=rule.adds_bos)

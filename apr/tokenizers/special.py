@@ -1,0 +1,142 @@
+"""Special tokens: which token plays each role, and which of them are added to every text."""
+
+import re
+from typing import Any
+
+from apr.errors import FormatError, UnsupportedError
+from apr.formats.gguf.values import Kind, typed
+from apr.tokenizers.ends import write_ends
+from apr.tokenizers.framing import Frame, read_frame
+from apr.tokenizers.reading import TOKENIZER, TOKENIZER_CONFIG, Folder
+from apr.tokenizers.vocabulary import Vocabulary
+
+ID_KEYS = {
+    "bos": "bos_token_id",
+    "eos": "eos_token_id",
+    "unk": "unknown_token_id",
+    "pad": "padding_token_id",
+    "sep": "seperator_token_id",  # llama.cpp's spelling
+    "mask": "mask_token_id",
+    "eot": "eot_token_id",
+    "eom": "eom_token_id",
+}
+NAMED_ROLES = ("bos", "eos", "unk", "pad", "sep", "mask")
+"""The roles that tokenizer_config.json has too."""
+
+_STAND_INS = {"bos": "cls", "eos": "sep"}
+_GLM_TOKENS = {"bos": "[gMASK]", "unk": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
+
+
+def write_special_tokens(folder: Folder, vocabulary: Vocabulary, templates: str) -> None:
+    """`templates` is the text of all the chat templates."""
+    ids, ends = _roles(folder, vocabulary), _configured_ends(folder)
+    if "eos" in ids:
+        ends.insert(0, ids["eos"])
+    frame = read_frame(folder, vocabulary.ids) or _configured_frame(folder, vocabulary, ids)
+    for role, added in (("bos", frame.before), ("eos", frame.after)):
+        # llama.cpp can add only BOS and EOS, so the tokens that are added must take those roles.
+        if added and ids.get(role, added[0]) != added[0] and re.search(rf"\b{role}_token\b", templates):
+            raise UnsupportedError(
+                f"{TOKENIZER} adds {_spelled(vocabulary, added[0])} to each text and the chat template's "
+                f"{role}_token is {_spelled(vocabulary, ids[role])}, but GGUF has one key for both"
+            )
+        if added:
+            ids[role] = added[0]
+    ends = list(dict.fromkeys(frame.after + ends))
+    if not ends:
+        raise FormatError(f"it names no token that ends a text; set eos_token in {TOKENIZER_CONFIG}")
+    ids["eos"] = ends[0]
+    _check_rows(folder, vocabulary, ids, ends + frame.before, templates)
+
+    ids = {role: number for role, number in ids.items() if number < folder.rows}
+    ids.setdefault("bos", ids["eos"])  # Without one, llama.cpp would take token 11.
+    write_ends(vocabulary, ids, ends)
+    _write_frame(folder, vocabulary, ids, frame)
+    vocabulary.keys |= {key: typed(Kind.U32, ids[role]) for role, key in ID_KEYS.items() if role in ids}
+
+
+def _ids_in(value: object) -> list[int]:
+    listed = value if isinstance(value, list) else [value]
+    return [number for number in listed if type(number) is int and number >= 0]
+
+
+def _roles(folder: Folder, vocabulary: Vocabulary) -> dict[str, int]:
+    """The tokenizer's config wins over the model's, and that over what such tokenizers usually have."""
+    usual = vocabulary.usual | (_GLM_TOKENS if folder.architecture == "glm4moe" else {})
+    ids = {}
+    for role in ID_KEYS:
+        token = folder.named.get(role) or folder.named.get(_STAND_INS.get(role, role))
+        named = [vocabulary.ids.get(token.content)] if token and role in NAMED_ROLES else []
+        configured = _ids_in(folder.model.get(f"{role}_token_id")) if role in NAMED_ROLES else []
+        implied = [vocabulary.ids.get(usual[role])] if role in usual else []
+        if found := _ids_in(named + configured + implied):
+            ids[role] = found[0]
+    model = folder.file.model  # This one, not the config's, stands for the text that has no token.
+    if vocabulary.kind in ("bert", "t5"):
+        unknown = _ids_in([model.unk_id, vocabulary.ids.get(model.unk_token or ""), ids.get("unk")])
+        if not unknown:
+            raise FormatError(f"its tokenizer has no unknown token; set unk_token in {TOKENIZER_CONFIG}")
+        ids["unk"] = unknown[0]
+    return ids
+
+
+def _configured_ends(folder: Folder) -> list[int]:
+    generation = folder.files.json("generation_config.json", dict[str, Any])
+    ends = _ids_in(generation.get("eos_token_id"))
+    # With a generation config that lists its own, transformers never uses an id in config.json.
+    return [end for end in _ids_in(folder.model.get("eos_token_id")) if end < folder.rows or not ends] + ends
+
+
+def _configured_frame(folder: Folder, vocabulary: Vocabulary, ids: dict[str, int]) -> Frame:
+    """For a folder without tokenizer.json."""
+    encoder = vocabulary.kind in ("bert", "t5")
+    before = [ids["bos"]] if "bos" in ids and (encoder or folder.config.add_bos_token) else []
+    after = [ids["eos"]] if "eos" in ids and (encoder or folder.config.add_eos_token) else []
+    return Frame(before, after * {"bert": 1, "t5": 2}.get(vocabulary.kind, 0), after)
+
+
+def _check_rows(
+    folder: Folder, vocabulary: Vocabulary, ids: dict[str, int], needed: list[int], templates: str
+) -> None:
+    """A token without a row is left out, unless prompts or replies need it."""
+    rowless = {}
+    if max(vocabulary.ids.values()) >= folder.rows:
+        rowless = {number: text for text, number in vocabulary.ids.items() if number >= folder.rows}
+    in_templates = [number for number, text in rowless.items() if text in templates]
+    in_templates += [number for role, number in ids.items() if re.search(rf"\b{role}_token\b", templates)]
+    for numbers, use in ((needed, "starts or ends a text"), (in_templates, "is in the chat template")):
+        for number in numbers:
+            if number >= folder.rows:
+                raise FormatError(
+                    f"the token {_spelled(vocabulary, number)} {use}, but the embeddings have only "
+                    f"{folder.rows:,} rows; resize them to fit the tokenizer"
+                )
+    if rowless:
+        folder.notes.append(f"left out {list(rowless.values())!r:.200}, for which the embeddings have no row")
+
+
+def _spelled(vocabulary: Vocabulary, number: int) -> str:
+    texts = [text for text, each in vocabulary.ids.items() if each == number]
+    return f"{texts[0]!r:.60} (id {number:,})" if texts else f"with the id {number:,}"
+
+
+def _write_frame(folder: Folder, vocabulary: Vocabulary, ids: dict[str, int], frame: Frame) -> None:
+    adds_bos = bool(frame.before)
+    if vocabulary.kind == "bert":
+        if not (frame.before and frame.after):
+            raise UnsupportedError(
+                f"llama.cpp puts [CLS] and [SEP] around each WordPiece text, and {TOKENIZER} does not"
+            )
+        ids["sep"] = ids["eos"]
+    elif vocabulary.kind == "gemma4" and not adds_bos:
+        adds_bos = True
+        folder.notes.append("llama.cpp starts each text of Gemma 4 with BOS, and transformers does not")
+    vocabulary.set("add_bos_token", adds_bos)
+    vocabulary.set("add_eos_token", bool(frame.after))
+    # A reranker's pair is BOS, the query, EOS, SEP, the document and EOS, each if its key says so.
+    if frame.between:
+        separator = frame.between[len(frame.after) :]
+        adds_separator = separator in ([ids["eos"]], [ids.get("sep")])
+        vocabulary.set("add_sep_token", adds_separator)
+        if adds_separator:
+            ids["sep"] = separator[0]

@@ -1,0 +1,136 @@
+"""The rules by which byte-level BPE splits a text into words, and llama.cpp's names for them."""
+
+from typing import NamedTuple
+
+from apr.tokenizers.reading import Step
+
+
+class Rule(NamedTuple):
+    """What a value of `tokenizer.ggml.pre` means to llama.cpp."""
+
+    steps: list[Step]  # tokenizer.json's `pre_tokenizer`
+    ignore_merges: bool = False  # A word that is in the vocabulary is one token, whatever the merges say.
+    adds_bos: bool = False  # where no key says
+    architectures: tuple[str, ...] = ()  # those whose models have this name rather than an equivalent one
+
+
+def _byte_level(*, use_regex: bool) -> Step:
+    return {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}
+
+
+def _isolate(*alternatives: str) -> Step:
+    pattern = {"Regex": "|".join(alternatives)}
+    return {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+
+
+def _words(*alternatives: str) -> list[Step]:
+    return [_isolate(*alternatives, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"), _BYTES]
+
+
+_BYTES = _byte_level(use_regex=False)
+_DIGITS = {"type": "Digits", "individual_digits": True}
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SYMBOLS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_BY_CASE = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+_CASED_LETTERS = (
+    "A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373\u0376"
+    "\u0377\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1\u03a3-\u03f5\u03f7-\u0481\u048a-\u052f"
+    "\u0531-\u0556\u10a0-\u10c5\u13a0-\u13f5\u13f8-\u13fd\u1c90-\u1cba\u1cbd-\u1cbf\u1d00-\u1d2b"
+    "\u1d6b-\u1d77\u1d79-\u1d9a\u1e00-\u1f15\u1f18-\u1f1d\u1f20-\u1f45\u1f48-\u1f4d\u1f50-\u1f57\u1f59"
+    "\u1f5b\u1f5d\u1f5f-\u1f7d\u1f80-\u1fb4\u1fb6-\u1fbc\u1fbe\u1fc2-\u1fc4\u1fc6-\u1fcc\u1fd0-\u1fd3"
+    "\u1fd6-\u1fdb\u1fe0-\u1fec\u1ff2-\u1ff4\u1ff6-\u1ffc\u2102\u2107\u210a-\u2113\u2115\u2119-\u211d\u2124"
+    "\u2126\u2128\u212a-\u212d\u212f-\u2134\u2139\u213c-\u213f\u2145-\u2149\u214e\u2183\u2184\u2c00-\u2c7b"
+    "\u2c7e-\u2ce4\u2ceb-\u2cee\u2cf2\u2cf3\ua640-\ua66d\ua680-\ua69b\ua722-\ua76f\ua771-\ua787"
+    "\ua78b-\ua78e\uab70-\uabbf\ufb00-\ufb06\ufb13-\ufb17\uff21-\uff3a\uff41-\uff5a\U00010400-\U0001044f"
+    "\U000104b0-\U000104d3\U000104d8-\U000104fb\U00010c80-\U00010cb2\U00010cc0-\U00010cf2"
+    "\U000118a0-\U000118df\U0001e900-\U0001e943"
+)
+
+_GPT2 = [_byte_level(use_regex=True)]
+_QWEN2 = _words(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*")
+_QWEN35 = _words(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
+_CL100K = _words(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*")
+_O200K = _words(*(f"{word}{_CONTRACTION}?" for word in _BY_CASE), r"\p{N}{1,3}", _SYMBOLS + r"[\r\n/]*")
+_TEKKEN = _words(*_BY_CASE, r"\p{N}", _SYMBOLS + r"[\r\n/]*")
+_DEEPSEEK_V2 = [
+    _isolate(r"[\r\n]"),
+    _isolate(rf"\s?[{_CASED_LETTERS}]+"),
+    _isolate("\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"),
+    _isolate(r"\s+$"),
+    _isolate("[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"),
+    _DIGITS,
+    _BYTES,
+]
+_DEEPSEEK_V3 = [
+    _isolate(r"\p{N}{1,3}"),
+    _isolate("[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"),
+    *_words(
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
+        r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+        r" ?[\p{P}\p{S}]+[\r\n]*",
+    ),
+]
+# Keeping the matches is the same as isolating them, since this pattern leaves no character unmatched.
+_CL100K_INVERTED = [_CL100K[0] | {"behavior": "Removed", "invert": True}, _BYTES]
+
+RULES = {
+    "gpt-2": Rule(_GPT2),
+    "roberta-bpe": Rule(_GPT2, architectures=("bert",)),
+    "smollm": Rule([_DIGITS, *_GPT2]),
+    "refact": Rule([_DIGITS, *_GPT2], architectures=("granite", "granitemoe", "granitehybrid")),
+    "qwen2": Rule(_QWEN2),
+    "qwen35": Rule(_QWEN35),
+    "llama-bpe": Rule(_CL100K, ignore_merges=True, adds_bos=True),
+    "lfm2": Rule(_CL100K, ignore_merges=True, adds_bos=True, architectures=("lfm2", "lfm2moe")),
+    "glm4": Rule(_CL100K, ignore_merges=True, architectures=("glm4moe", "deepseek2")),
+    "dbrx": Rule(_CL100K_INVERTED),
+    "gpt-4o": Rule(_O200K),
+    "inkling2": Rule(_O200K, ignore_merges=True),
+    "tekken": Rule(_TEKKEN, ignore_merges=True, adds_bos=True),
+    "deepseek-llm": Rule(_DEEPSEEK_V2),
+    "deepseek-v3": Rule(_DEEPSEEK_V3),
+}
+
+SYNONYMS = {
+    name: rule
+    for rule, names in {
+        "gpt-2": ("phi-2", "olmo", "mpt"),
+        "smollm": ("starcoder", "command-r"),
+        "qwen2": ("deepseek-r1-qwen", "stablelm2"),
+        "llama-bpe": ("llama3", "llama-v3", "falcon3"),
+        "glm4": ("glm5",),
+        "dbrx": ("smaug-bpe", "chatglm-bpe"),
+        "gpt-4o": ("llama4",),
+        "tekken": ("pixtral",),
+    }.items()
+    for name in names
+}
+"""Names that apr reads and never writes."""
+
+
+def names_of(steps: list[Step], architecture: str) -> list[str]:
+    """The names of the rules that split as these steps do, the most usual for such a model first."""
+    found = [_essentials(step) for step in steps]
+
+    def is_spelled(spelling: list[Step]) -> bool:
+        return found == [_essentials(step) for step in spelling]
+
+    if is_spelled(_CL100K) or is_spelled(_CL100K_INVERTED):
+        names = [name for name, rule in RULES.items() if rule.steps in (_CL100K, _CL100K_INVERTED)]
+    else:
+        names = [name for name, rule in RULES.items() if is_spelled(rule.steps)]
+    return sorted(
+        names,
+        key=lambda name: (not is_spelled(RULES[name].steps), architecture not in RULES[name].architectures),
+    )
+
+
+def _essentials(step: Step) -> Step:
+    """A step with its defaults filled in, and without what changes no token."""
+    filled = {"use_regex": True, "invert": False, "individual_digits": False} | step
+    filled.pop("trim_offsets", None)
+    pattern = step.get("pattern")
+    if isinstance(pattern, dict) and isinstance(regex := pattern.get("Regex"), str):
+        filled["pattern"] = regex.replace("\r", r"\r").replace("\n", r"\n")
+    return filled

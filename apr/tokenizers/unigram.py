@@ -1,0 +1,127 @@
+"""SentencePiece's Unigram model, as in XLM-RoBERTa. llama.cpp calls it "t5"."""
+
+import binascii
+
+from apr.errors import FormatError, UnsupportedError
+from apr.formats.gguf.values import Kind, Value, typed
+from apr.tokenizers.added import build_vocabulary, check_matching, check_normalized
+from apr.tokenizers.protobuf import UNIGRAM, read_model
+from apr.tokenizers.reading import TOKENIZER, Folder, Step, has, refuse
+from apr.tokenizers.vocabulary import (
+    FILLER_SCORE,
+    PREFIX,
+    SPACE,
+    Restored,
+    Stored,
+    TokenType,
+    Vocabulary,
+    numbered,
+)
+
+MODEL_FILE = "sentencepiece.bpe.model"
+
+_CHARACTER_MAP = "precompiled_charsmap"
+_USUAL = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "mask": "<mask>"}
+_SQUEEZE = {"type": "Replace", "pattern": {"Regex": " {2,}"}}
+_TRIM = {"type": "Replace", "pattern": {"Regex": r"\A +| +\z"}, "content": ""}
+
+
+def read(folder: Folder) -> Vocabulary:
+    if not folder.is_generic:
+        folder.assume(_USUAL)
+    if folder.has_file:
+        pieces, unknown = folder.file.model.vocab, folder.file.model.unk_id
+        if not isinstance(pieces, list) or unknown is None or not 0 <= unknown < len(pieces):
+            raise FormatError(f"{TOKENIZER}: a Unigram model must list its pieces and have an unk_id")
+        if folder.file.model.byte_fallback:
+            refuse("model", "Unigram with byte_fallback")
+        character_map = _read_steps(folder)
+    else:
+        model = read_model(folder.files, MODEL_FILE)
+        if model.algorithm != UNIGRAM:
+            raise UnsupportedError(f"{MODEL_FILE} is not a Unigram model, as XLM-RoBERTa's is")
+        # XLM-RoBERTa numbers its special tokens as fairseq did, which moves every other piece up by one.
+        pieces = [(text, 0.0) for text in ("<s>", "<pad>", "</s>", "<unk>")]
+        pieces += [*zip(model.pieces[3:], model.scores[3:], strict=True), ("<mask>", 0.0)]
+        unknown, character_map = 3, model.character_map
+
+    vocabulary = build_vocabulary(folder, numbered([text for text, _ in pieces]))
+    vocabulary.usual = _USUAL | {"unk": pieces[unknown][0]}
+    if unknown in vocabulary.added:
+        vocabulary.types[unknown] = TokenType.UNKNOWN
+    for number, token in vocabulary.added.items():
+        # As a user-defined token, it would make llama.cpp break each character with the same first byte.
+        if vocabulary.types[number] == TokenType.USER_DEFINED and not token.content.isascii():
+            vocabulary.types[number] = TokenType.CONTROL
+    check_normalized(vocabulary, lambda text: " " in text, "squeezed its spaces")
+    check_matching(folder, vocabulary, drops_spaces=True)
+    _check_character_map(character_map)
+
+    scores = [score for _, score in pieces[: folder.rows]]
+    vocabulary.set("model", "t5")
+    vocabulary.set("pre", "default")
+    try:
+        vocabulary.keys["scores"] = typed(Kind.F32, scores + [FILLER_SCORE] * (folder.rows - len(scores)))
+    except ValueError:
+        raise FormatError(f"{TOKENIZER} has a score that float32 cannot hold") from None
+    vocabulary.set("add_space_prefix", True)
+    vocabulary.set("remove_extra_whitespaces", True)
+    vocabulary.keys[_CHARACTER_MAP] = Value(Kind.U8, len(character_map), character_map)
+    return vocabulary
+
+
+def _read_steps(folder: Folder) -> bytes:
+    """The precompiled normalizer. The other steps must start each word with one space, as llama.cpp does."""
+    character_map, squeezes = b"", folder.class_name == "XLMRobertaTokenizer"
+    for step in folder.normalizers:
+        if has(step, type="Precompiled") and not character_map:
+            try:
+                character_map = binascii.a2b_base64(step.get(_CHARACTER_MAP) or "")
+            except (ValueError, TypeError):
+                raise FormatError(f"{TOKENIZER}: {_CHARACTER_MAP} is not Base64") from None
+        elif has(step, **_SQUEEZE) and step.get("content") in (" ", SPACE):
+            squeezes = True
+        elif not has(step, type="Strip") and not has(step, **_TRIM):
+            refuse("normalizer", step)
+    *others, last = folder.pre_tokenizers or [{}]
+    adds_space = last.get("prepend_scheme", "always") == "always" and last.get("add_prefix_space", True)
+    if not (has(last, type="Metaspace", replacement=SPACE) and adds_space and (squeezes or others)) or any(
+        not has(step, type="WhitespaceSplit") for step in others
+    ):
+        refuse("pre-tokenizer", folder.pre_tokenizers)
+    return character_map
+
+
+def _check_character_map(data: bytes) -> None:
+    """It holds the size of a trie, the trie, and the texts that replace what the trie matches."""
+    if not data:
+        raise UnsupportedError(
+            "its Unigram tokenizer has no precompiled normalizer, without which llama.cpp does not take "
+            "tabs and line breaks for spaces"
+        )
+    if int.from_bytes(data[:4], "little") + 4 >= len(data):
+        raise FormatError(f"its tokenizer's {_CHARACTER_MAP} is cut short")
+
+
+def restore(stored: Stored) -> Restored:
+    if not stored.get("remove_extra_whitespaces", False) or stored.get("normalizer.nfc", False):
+        raise UnsupportedError(
+            "its Unigram tokenizer keeps runs of spaces or applies NFC, unlike XLM-RoBERTa's"
+        )
+    normalizer: Step | None = None
+    if character_map := stored.keys.get(_CHARACTER_MAP):
+        if character_map.kind not in (Kind.U8, Kind.I8):
+            raise FormatError(f"{PREFIX}{_CHARACTER_MAP} must list bytes")
+        encoded = binascii.b2a_base64(character_map.stored, newline=False).decode()
+        normalizer = {"type": "Precompiled", _CHARACTER_MAP: encoded}
+    metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "always", "split": True}
+    document = {
+        "normalizer": normalizer,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
+        "decoder": metaspace,
+        "model": {
+            "type": "Unigram",
+            "vocab": list(zip(numbered(stored.tokens), stored.scores(), strict=True)),
+        },
+    }
+    return Restored(document, {"pad": 0, "eos": 1, "unk": 2}, adds_eos=True)

@@ -1,0 +1,1 @@
+from tests.mapping.conftest import export  # noqa: F401
