@@ -130,5 +130,5 @@ def _check_overlaps(texts: list[str]) -> None:
             if other != text and len(other.encode()) >= len(text.encode()) and any(map(str.isalnum, shared)):
                 raise UnsupportedError(
                     f"the added tokens {text!r:.60} and {other!r:.60} overlap in "
-                    f"{text[:cut] + other!r:.120}, where transformers takes the first and llama.cpp the longer"
+                    f"{text[:cut] + other!r:.120}, where transformers takes the first, llama.cpp the longer"
                 )

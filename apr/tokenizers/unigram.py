@@ -53,7 +53,7 @@ def read(folder: Folder) -> Vocabulary:
         # As a user-defined token, it would make llama.cpp break each character with the same first byte.
         if vocabulary.types[number] == TokenType.USER_DEFINED and not token.content.isascii():
             vocabulary.types[number] = TokenType.CONTROL
-    check_normalized(vocabulary, lambda text: " " in text, "squeezed its spaces")
+    check_normalized(vocabulary, _is_respelled, "respelled it")
     check_matching(folder, vocabulary, drops_spaces=True)
     _check_character_map(character_map)
 
@@ -68,6 +68,13 @@ def read(folder: Folder) -> Vocabulary:
     vocabulary.set("remove_extra_whitespaces", True)
     vocabulary.keys[_CHARACTER_MAP] = Value(Kind.U8, len(character_map), character_map)
     return vocabulary
+
+
+def _is_respelled(text: str) -> bool:
+    """The precompiled normalizer is NFKC, and turns every kind of whitespace into a space."""
+    from unicodedata import is_normalized
+
+    return text.split() != [text] or SPACE in text or not is_normalized("NFKC", text)
 
 
 def _read_steps(folder: Folder) -> bytes:

@@ -49,7 +49,7 @@ def test_a_llama_gets_its_sizes_and_its_tokenizer(convert):
 
 
 def test_sentencepiece_gets_scores_and_no_merges(convert):
-    model = sentencepiece([("<unk>", 0, 2), ("<s>", 0, 3), ("</s>", 0, 3), ("a", -1.5, 1)])
+    model = sentencepiece([("<unk>", 0, 2), ("<s>", 0, 3), ("</s>", 0, 3), ("a", -1.5, 1), ("<0x0A>", 0, 6)])
     files = {"tokenizer.model": model, "tokenizer.json": None, "tokenizer_config.json": None}
     keys, _ = convert(*decoder(), files)
     assert (keys["tokenizer.vocabulary"][3], keys["tokenizer.scores"][3]) == ("a", -1.5)

@@ -7,7 +7,6 @@ from random import Random
 import pytest
 
 import apr
-from tests.hub import MINILM, model_folder
 from tests.llamacpp import PROSE
 from tests.tokenizers.generated import ADDED, KINDS, SAMPLES, generate
 from tests.tokenizers.peers import export_folder, llama_cpp_ids, restore_folder, transformers_ids
