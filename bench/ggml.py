@@ -24,6 +24,13 @@ def library(name="ggml-base"):
     )
 
 
+def needs_importance(dtype):
+    """Whether ggml would abort without importance. `quantizer` then gives every column the same."""
+    function = library().ggml_quantize_requires_imatrix
+    function.restype = ctypes.c_bool
+    return function(DTYPES[dtype].ggml_id)
+
+
 def quantizer(x, dtype, out, importance=None):
     """A call of `ggml_quantize_chunk` with its arguments ready, so that timing it times only ggml."""
     assert x.dtype == np.float32
@@ -31,6 +38,8 @@ def quantizer(x, dtype, out, importance=None):
     assert out.nbytes == DTYPES[dtype].nbytes(x.shape)
     function = library().ggml_quantize_chunk
     function.argtypes = [ctypes.c_int, _POINTER, _POINTER, _COUNT, _COUNT, _COUNT, _POINTER]
+    if importance is None and needs_importance(dtype):
+        importance = np.ones(x.shape[-1])
     weights = None if importance is None else _pointer(np.ascontiguousarray(importance, np.float32))
     rows, columns = x.size // x.shape[-1], x.shape[-1]
     return functools.partial(

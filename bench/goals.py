@@ -35,7 +35,8 @@ K_TYPES = ("Q4_K", "Q5_K", "Q6_K")
 # Further types that are rounded to ggml's bytes, with no search.
 ROUNDED_TYPES = ("TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "MXFP4", "NVFP4", "F8_E4M3")
 # Further searched types, each with its goal under importance on AVX-512. AVX2's is half of that.
-LOW_BIT_GOALS = {"Q2_K": 20, "Q3_K": 10, "IQ4_NL": 10, "IQ4_XS": 10}
+LOW_BIT_GOALS = {"Q2_K": 20, "Q3_K": 10, "IQ4_NL": 10, "IQ4_XS": 10, "IQ1_S": 10, "IQ1_M": 10}
+LOW_BIT_GOALS |= dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), 20)
 FURTHER_TYPES = (*LOW_BIT_GOALS, *ROUNDED_TYPES)
 
 GOALS: dict[str, Goal] = {}

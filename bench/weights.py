@@ -13,7 +13,8 @@ from tests.hub import GPT2, model_folder
 VARIANCE_TERMS = {
     **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1"), (None, 1)),
     **dict.fromkeys(("Q3_K", "Q4_K", "Q5_K", "IQ4_XS"), (256, 2)),
-    "Q2_K": (256, 1),
+    **dict.fromkeys(("IQ1_S", "IQ1_M", "IQ2_S", "IQ3_XXS", "IQ3_S"), (256, 2)),
+    **dict.fromkeys(("Q2_K", "IQ2_XXS", "IQ2_XS"), (256, 1)),
     "IQ4_NL": (32, 2),
 }
 

@@ -1,6 +1,7 @@
 /* Checks every backend that this CPU has against the scalar one. It prints their names, and then a checksum
  * of each type's quantized bytes, which must be the same from every compiler and on every architecture. */
 #include "../backend.h"
+#include "../codebooks.h"
 #include "compare.h"
 #include "product.h"
 
@@ -75,7 +76,8 @@ static void check_encoders(void) {
         if (!apr_is_writable(to) || is_kernel_float(to)) continue;
         state = 1; /* so that a new type changes no other's checksum */
         uint32_t checksum = 0;
-        for (apr_type from = APR_F32; from <= APR_F64; from++)
+        /* The codebook search is slow to emulate, and reads its input through the same code as the others. */
+        for (apr_type from = APR_F32; from <= (CODEBOOKS[to].size ? APR_F32 : APR_F64); from++)
             checksum = check_encoder(from, to, importance, check_encoder(from, to, NULL, checksum));
         printf("%s=%08x ", LAYOUTS[to].name, (unsigned)checksum);
     }

@@ -15,7 +15,6 @@ from tests.hub import GPT2, SMOLLM_135M
 from tests.quant.samples import CODEBOOK_TYPES, digest, gguf_dequantize, normal
 
 CSRC = Path(__file__).parents[2] / "csrc"
-GGML_NEEDS_IMPORTANCE = ("IQ1_S", "IQ2_XXS", "IQ2_XS")
 
 # The greatest value that a block can hold, over float16's greatest.
 REACH = {
@@ -96,5 +95,4 @@ def test_error_is_below_ggmls_on_every_tensor(dtype):
     assert max(ratios) < 1
     assert np.mean(ratios) < 0.96
     assert max(error_ratio(abs(x), dtype, importance) for x, importance in samples[::10]) < 1
-    if dtype not in GGML_NEEDS_IMPORTANCE:
-        assert max(error_ratio(x, dtype, None) for x, _ in samples[::10]) < 1
+    assert max(error_ratio(x, dtype, None) for x, _ in samples[::10]) < 1
