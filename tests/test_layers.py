@@ -28,6 +28,7 @@ LAYERS = [
     "architectures",
     "mapping",
     "planning",
+    "calibration",
     "evaluation",
     "conversion",
     "api",

@@ -1,0 +1,234 @@
+"""Any decoder that transformers describes, run from a source with one layer's weights in memory at a time.
+
+    decoder = Decoder(source, job)
+    stream = decoder.start(decoder.read(text, limit).tokens)
+    for index in range(decoder.depth):
+        with decoder.layer(index) as layer:
+            stream = layer.run(stream)
+    logits = decoder.logits(stream.batches[0].tokens, stream.batches[0].hidden())
+
+There is no forward pass here. The model's own runs with stand-ins for its layers, which record their
+arguments, and each real layer is later called with those.
+"""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from apr.calibration.layer import Layer, Stop, check_finite
+from apr.calibration.pretrained import read_pretrained, translating_errors
+from apr.calibration.products import Intercept, linear
+from apr.calibration.skeleton import build_skeleton, find_layers, set_tensor
+from apr.calibration.spill import Spill, map_leaves
+from apr.calibration.streams import Batch, Call, Slot, State, Stream, is_shared_dict
+from apr.calibration.text import SEQUENCE_LENGTH, Sequences, Text, read_sequences
+from apr.calibration.weights import Weights
+from apr.errors import FormatError, UnsupportedError, located
+from apr.tensors.job import Job
+from apr.tensors.source import Source, Tensor
+
+_BATCH_TOKENS = 2048
+_BLOCK_ELEMENTS = 1 << 21  # of the output layer, decoded at once
+
+
+class Decoder:
+    """Opening one checks its tensors against its config, and tries its first layer on a few tokens."""
+
+    def __init__(self, source: Source, job: Job) -> None:
+        self.name = source.name
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        with located(source.name):
+            self.source, config, self.tokenizer, _ = read_pretrained(source)
+            source.allow_decoding(sum(data.size for data in source.contents()))
+            with translating_errors("its config and weights"):
+                self.model = build_skeleton(config, self.device)
+                self.weights = Weights(self.model, self.source.tensors, job, self.device)
+            self._prefix, self._layers = find_layers(self.model)
+            self.depth = len(self._layers)
+            self.vocabulary_size: int = len(self.model.get_output_embeddings().weight)
+            self._streamed = self._load_outside_layers()
+        self._result_count = self._try_first_layer()
+
+    def read(self, text: Text, limit: int) -> Sequences:
+        """The text in this model's tokens. Sequences are shorter than usual only if its context is."""
+        if self.tokenizer is None:
+            raise FormatError(f"{self.name}: it has no tokenizer; use the model's whole folder")
+        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0
+        length = context if 0 < context < SEQUENCE_LENGTH else SEQUENCE_LENGTH
+        sequences = read_sequences(text, self.tokenizer, limit, length)
+        if (highest := sequences.tokens.max()) >= self.vocabulary_size:
+            raise FormatError(
+                f"{self.name}: its tokenizer gives the token {highest}, "
+                f"but its weights have only {self.vocabulary_size:,}"
+            )
+        return sequences
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Decoder":
+        """This model with other data, such as a quantized embedding, for some tensors of `source`."""
+        other = copy.copy(self)
+        other.weights = copy.copy(self.weights)
+        other.weights.tensors = {**self.weights.tensors, **tensors}
+        return other
+
+    def start(self, tokens: NDArray[np.int64], batch_tokens: int = _BATCH_TOKENS) -> Stream:
+        """The input of the first layer, for sequences of equal length."""
+        groups = torch.from_numpy(tokens).to(self.device).split(max(1, batch_tokens // tokens.shape[1]))
+        arguments, states = Spill(), Spill()
+        return Stream(0, [self._record(group, arguments, states, self.depth) for group in groups])
+
+    @contextmanager
+    def layer(self, index: int) -> Iterator[Layer]:
+        """Load a layer's weights as float32, and drop them afterwards."""
+        module, prefix = self._layers[index], f"{self._prefix}.{index}"
+        empty = module.state_dict(prefix=f"{prefix}.")
+        with located(self.name):
+            for name in empty:
+                set_tensor(self.model, name, self.weights.load(name))
+            layer = Layer(index, module, prefix, self.weights)
+            try:
+                yield layer
+            finally:
+                layer.release()
+                for name, tensor in empty.items():
+                    set_tensor(self.model, name, tensor)
+
+    def logits(self, tokens: torch.Tensor, hidden: torch.Tensor, kept: slice = slice(None)) -> torch.Tensor:
+        """The logits at the `kept` positions, from the last layer's output. Gradients flow to `hidden`."""
+        logits = self._finish(tokens, hidden, lambda inputs: inputs[:, kept]).logits
+        with located(self.name):
+            check_finite(logits, "a logit")
+        return logits
+
+    def output_inputs(self, tokens: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        """What the output matrix multiplies: the last layer's output after the final norm."""
+        seen = []
+
+        def keep(inputs: torch.Tensor) -> None:
+            seen.append(inputs)
+            raise Stop
+
+        with suppress(Stop):
+            self._finish(tokens, hidden, keep)
+        return seen[0]
+
+    def _load_outside_layers(self) -> dict[int, str]:
+        """Load the small weights. Matrices stay in the source, known by their stand-ins' addresses."""
+        streamed = {}
+        for name in self.weights.names():
+            if name.startswith(f"{self._prefix}."):
+                continue
+            path, _, attribute = name.rpartition(".")
+            module = self.model.get_submodule(path)
+            is_matrix = attribute == "weight" and isinstance(module, torch.nn.Linear | torch.nn.Embedding)
+            if is_matrix and self.weights.is_stored_whole(name):
+                value = self._stand_in(module.weight.shape)
+                streamed[value.data_ptr()] = name
+            else:
+                value = self.weights.load(name)
+            set_tensor(self.model, name, value)
+        return streamed
+
+    def _stand_in(self, shape: torch.Size) -> torch.Tensor:
+        """Takes no memory. It is NaN, so that any use of its values ends in an error, not a wrong result."""
+        return torch.full((), math.nan, device=self.device).expand(shape)
+
+    def _try_first_layer(self) -> int | None:
+        """The length of the tuple that a layer returns, or None if it returns the hidden states alone."""
+        tokens = torch.arange(4, device=self.device)[None] % self.vocabulary_size
+        batch, results = self._record(tokens, Spill(), Spill(), 1), []
+        with (
+            self.layer(0) as layer,
+            layer.module.register_forward_hook(lambda *call: results.append(call[2])),
+        ):
+            layer.run(Stream(0, [batch]))
+        return len(results[0]) if isinstance(results[0], tuple | list) else None
+
+    def _as_result(self, hidden: torch.Tensor) -> Any:
+        count = self._result_count
+        return hidden if count is None else (hidden, *map(Slot, range(1, count)))
+
+    def _record(self, tokens: torch.Tensor, arguments: Spill, states: Spill, depth: int) -> Batch:
+        """The embedded tokens, and the arguments of the first `depth` layers."""
+        calls: list[Call] = []
+        state: State = {}
+        stored: dict[int, tuple[torch.Tensor, Any]] = {}  # It keeps each tensor alive, and so its id unique.
+        previous: torch.Tensor | None = None
+        tangled = UnsupportedError("its layers do not simply follow each other, so none can be run alone")
+
+        def store(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                if id(leaf) not in stored:
+                    if leaf.isnan().any():
+                        raise tangled
+                    stored[id(leaf)] = leaf, arguments.store(leaf)
+                return stored[id(leaf)][1]
+            if not isinstance(leaf, Slot | int | float | str | None):
+                raise tangled
+            return leaf
+
+        def record(index: int, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal previous
+            hidden, *args_after = args or [kwargs.pop("hidden_states")]
+            if index != len(calls) or (previous is not None and hidden.data_ptr() != previous.data_ptr()):
+                raise tangled
+            state.setdefault(0, hidden)
+            for keyword in [keyword for keyword, value in kwargs.items() if is_shared_dict(value)]:
+                state[keyword], kwargs[keyword] = kwargs[keyword], Slot(keyword)
+            calls.append(Call(*map_leaves(store, ((Slot(0), *args_after), kwargs))))
+            if len(calls) == depth:
+                raise Stop
+            previous = self._stand_in(hidden.shape)
+            return self._as_result(previous)
+
+        with torch.no_grad(), suppress(Stop):
+            self._forward(tokens, record)
+        with located(self.name):
+            if len(calls) < depth:
+                raise tangled
+            check_finite(state[0], "the embedding of a token")
+        return Batch(tokens, calls, {}).with_state(state, states)
+
+    def _finish(self, tokens: torch.Tensor, hidden: torch.Tensor, before_output: Callable[[Any], Any]) -> Any:
+        output = self.model.get_output_embeddings()
+        with output.register_forward_pre_hook(lambda _, inputs: before_output(inputs[0])):
+            return self._forward(tokens, lambda *_, **__: self._as_result(hidden))
+
+    def _forward(self, tokens: torch.Tensor, stand_in: Callable[..., Any]) -> Any:
+        """The model's forward pass, in which each layer is `stand_in`, called with its index first."""
+        for index, module in enumerate(self._layers):
+            module.forward = functools.partial(stand_in, index)
+        try:
+            with (
+                located(self.name),
+                translating_errors("its model"),
+                Intercept(self._multiply, self._look_up),
+            ):
+                return self.model(input_ids=tokens, use_cache=False, return_dict=True)
+        finally:
+            for module in self._layers:
+                del module.forward
+
+    def _look_up(self, tokens: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+        if (name := self._streamed.get(table.data_ptr())) is None:
+            return table[tokens]
+        rows, places = tokens.unique(return_inverse=True)
+        if rows[-1] >= len(table):
+            raise FormatError(f"tensor {name!r} has {len(table):,} rows, and row {int(rows[-1]):,} is needed")
+        return self.weights.rows(name, [range(row, row + 1) for row in rows.tolist()])[places]
+
+    def _multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if (name := self._streamed.get(weight.data_ptr())) is None:
+            return linear(x, weight, bias)
+        x, result = x.contiguous(), x.new_empty((*x.shape[:-1], len(weight)))
+        step = max(1, _BLOCK_ELEMENTS // weight.shape[1] // 64) * 64
+        for first in range(0, len(weight), step):
+            block = self.weights.rows(name, [range(first, min(first + step, len(weight)))])
+            result[..., first : first + step] = linear(x, block)
+        return result if bias is None else result.add_(bias)

@@ -1,0 +1,130 @@
+"""One decoder layer with its weights in memory: running it, and watching or replacing its matrices."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from apr.calibration.pretrained import translating_errors
+from apr.calibration.products import Intercept, linear
+from apr.calibration.spill import Spill
+from apr.calibration.streams import Batch, State, Stream
+from apr.calibration.weights import Weights
+from apr.errors import QuantizationError
+
+
+@dataclass(eq=False)
+class Matrix:
+    """A weight that multiplies activations. Each expert of a mixture is a Matrix of its own."""
+
+    name: str  # of the parameter in transformers
+    expert: int | None  # its place in a parameter that stacks all experts
+    origins: tuple[str, ...]  # its tensors in the source. Several are joined by rows; one may be a stack
+    transposed: bool  # the parameter is [inputs, outputs], as in GPT-2
+    weight: torch.Tensor  # always [outputs, inputs], and a view of the parameter
+
+
+class Stop(BaseException):
+    """An observer raises this to skip the rest of the layer. Handlers of errors let it pass."""
+
+
+Observer = Callable[[Matrix, torch.Tensor], object]
+"""Gets a matrix and its inputs, [tokens, inputs], just before their product. It must not change them."""
+
+Replacements = Mapping[Matrix, torch.Tensor]
+"""Values to multiply by instead of some matrices' weights, [outputs, inputs] like those."""
+
+
+class Layer:
+    """Made by `Decoder.layer`, and valid inside that context."""
+
+    def __init__(self, index: int, module: Any, prefix: str, weights: Weights) -> None:
+        self.index = index
+        self.module = module
+        self.matrices = list(_find_matrices(module, prefix, weights))
+        self._by_view = {_view_of(matrix.weight): matrix for matrix in self.matrices}
+
+    def release(self) -> None:
+        """Let go of the weights, even if a caller still holds this layer or one of its matrices."""
+        for matrix in self.matrices:
+            matrix.weight = matrix.weight.to("meta")
+
+    def run(
+        self,
+        stream: Stream,
+        observe: Observer | None = None,
+        replace: Replacements | None = None,
+        advance: Callable[[], object] | None = None,
+    ) -> Stream:
+        """The stream after this layer. `advance` is called after each batch."""
+        if stream.layer != self.index:
+            raise ValueError(f"the stream is at layer {stream.layer}, not {self.index}")
+        spill, batches = Spill(), []
+        for batch in stream.batches:
+            with torch.no_grad():
+                batches.append(batch.with_state(self.forward(batch, batch.state(), observe, replace), spill))
+            if advance:
+                advance()
+        return Stream(self.index + 1, batches)
+
+    def observe(self, batch: Batch, observe: Observer, replace: Replacements | None = None) -> None:
+        """Run one batch only to see the inputs of matrices, until the observer raises Stop."""
+        with torch.no_grad(), suppress(Stop):
+            self.forward(batch, batch.state(), observe, replace)
+
+    def forward(
+        self, batch: Batch, state: State, observe: Observer | None = None, replace: Replacements | None = None
+    ) -> State:
+        """One batch, in memory. `state[0]` is the hidden states, and gradients flow to them if they ask."""
+
+        def multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            if matrix := self._by_view.get(_view_of(weight)):
+                if observe:
+                    observe(matrix, x.reshape(-1, x.shape[-1]))
+                weight = replace.get(matrix, weight) if replace else weight
+            return linear(x, weight, bias)
+
+        call = batch.calls[self.index].filled(state)
+        with translating_errors(f"its layer {self.index}"), Intercept(multiply):
+            result = self.module(*call.args, **call.kwargs)
+        results = result if isinstance(result, tuple | list) else (result,)
+        check_finite(results[0], f"the output of layer {self.index}")
+        return {**state, **dict(enumerate(results))}
+
+    def trace(self, batch: Batch) -> list[list[Matrix]]:
+        """The matrices that a batch reaches, in order. Those that share their inputs make one group."""
+        groups: list[tuple[torch.Tensor, list[Matrix]]] = []
+
+        def note(matrix: Matrix, x: torch.Tensor) -> None:
+            for inputs, group in groups:
+                if _view_of(inputs) == _view_of(x):
+                    group.append(matrix)
+                    return
+            groups.append((x, [matrix]))
+
+        self.observe(batch, note)
+        return [group for _, group in groups]
+
+
+def check_finite(values: torch.Tensor, what: str) -> None:
+    if not all(bound.isfinite() for bound in torch.aminmax(values.detach())):
+        raise QuantizationError(f"{what} is not finite: the weights hold NaN or infinity, or overflow")
+
+
+def _view_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _find_matrices(layer: Any, prefix: str, weights: Weights) -> Iterator[Matrix]:
+    for path, module in layer.named_modules(prefix=prefix):
+        if isinstance(module, torch.nn.Conv1d | torch.nn.Embedding):
+            continue
+        transposed = getattr(module, "is_transposed", type(module).__name__ == "Conv1D")
+        for name, parameter in module.named_parameters(prefix=path, recurse=False):
+            if parameter.ndim in (2, 3) and not name.endswith("bias"):
+                stack = enumerate(parameter) if parameter.ndim == 3 else [(None, parameter)]
+                for expert, weight in stack:
+                    origins = weights.origins(name, expert)
+                    yield Matrix(name, expert, origins, transposed, weight.T if transposed else weight)

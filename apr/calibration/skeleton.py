@@ -1,0 +1,67 @@
+"""A transformers model without its weights."""
+
+import math
+from typing import Any
+
+import torch
+import transformers
+
+from apr.errors import UnsupportedError
+
+
+def build_skeleton(config: Any, device: torch.device) -> Any:
+    """A float32 decoder with its parameters on the meta device, and the buffers that no checkpoint holds."""
+    kind = type(config)
+    is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        factory = transformers.AutoModelForCausalLM
+    elif kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        factory = transformers.AutoModelForImageTextToText
+    else:
+        factory = None
+    if factory is None or is_encoder or config.is_encoder_decoder:
+        raise UnsupportedError(
+            f"it is a {config.model_type} model, and only decoders that predict the next token can be run"
+        )
+    # The eager loop over experts gives each one its own tokens.
+    options = {"dtype": torch.float32, "trust_remote_code": False, "experts_implementation": "eager"}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # The fused attention leaves out the cap.
+    with torch.device("meta"):
+        model = factory.from_config(config, **options).eval().requires_grad_(False)
+    _compute_buffers(model, model, device)
+    return model
+
+
+def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
+    """Such as rotary frequencies. The nearest transformers model around a module knows how."""
+    owner = module if isinstance(module, transformers.PreTrainedModel) else owner
+    names = [name for name in module._non_persistent_buffers_set if getattr(module, name) is not None]
+    for name in names:
+        buffer = getattr(module, name)
+        filler = math.nan if buffer.is_floating_point() else 0
+        setattr(module, name, torch.full_like(buffer, filler, device=device))
+    if names:
+        owner._init_weights(module)
+    for child in module.children():
+        _compute_buffers(child, owner, device)
+
+
+def find_layers(model: Any) -> tuple[str, Any]:
+    """The name and the list of the decoder's layers."""
+    inside = set(model.get_decoder().modules())
+    lists = [
+        (name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and module in inside and len(module)
+    ]
+    if not lists or model.get_output_embeddings() is None:
+        raise UnsupportedError(f"{type(model).__name__} has no list of layers, or no output layer")
+    return max(lists, key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()))
+
+
+def set_tensor(model: Any, name: str, value: torch.Tensor) -> None:
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    is_parameter = isinstance(getattr(module, attribute), torch.nn.Parameter)
+    setattr(module, attribute, torch.nn.Parameter(value, requires_grad=False) if is_parameter else value)

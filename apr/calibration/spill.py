@@ -1,0 +1,56 @@
+"""Tensors kept in a temporary file instead of in memory."""
+
+import copy
+import tempfile
+import weakref
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested tuples, lists and dicts, with `function` applied to everything else."""
+    if type(value) in (tuple, list):
+        return type(value)(map_leaves(function, item) for item in value)
+    if isinstance(value, MutableMapping):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = map_leaves(function, item)
+        return result
+    return function(value)
+
+
+class Spill:
+    """A file without a name. It is gone once nothing refers to it, or the process ends in any way."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile(prefix="apr-")  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def store(self, tensor: torch.Tensor) -> "Spilled":
+        offset = self.file.seek(0, 2)
+        try:
+            self.file.write(_bytes_of(tensor.detach().cpu().contiguous()))
+            self.file.flush()
+        except OSError as error:
+            reason = f"{error.strerror}, while storing activations; TMPDIR chooses another folder"
+            raise OSError(error.errno, reason, tempfile.gettempdir()) from None
+        return Spilled(self, offset, tensor)
+
+
+class Spilled:
+    def __init__(self, spill: Spill, offset: int, tensor: torch.Tensor) -> None:
+        self._spill = spill
+        self._offset = offset
+        self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
+
+    def load(self) -> torch.Tensor:
+        tensor = torch.empty(self._shape, dtype=self._dtype)
+        self._spill.file.seek(self._offset)
+        self._spill.file.readinto(_bytes_of(tensor))
+        return tensor.to(self._device)
+
+
+def _bytes_of(tensor: torch.Tensor) -> Any:
+    return tensor.reshape(-1).view(torch.uint8).numpy()

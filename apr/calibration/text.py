@@ -1,0 +1,178 @@
+"""A user's text as sequences of tokens, cut as llama-imatrix and llama-perplexity cut theirs."""
+
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from apr.errors import FormatError, UnsupportedError, located
+
+SEQUENCE_LENGTH = 512
+
+Text = str | os.PathLike[str] | Sequence[str]
+"""The path of a UTF-8 text file or of JSON Lines, or a list of strings."""
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_SEPARATOR = "\n\n"  # between documents
+_READ_SIZE = 1 << 16
+_SPARE_TOKENS = 64  # The tokens just before a cut may differ from those of the whole text.
+
+_Messages = list[dict[str, Any]]
+_Pieces = Generator[str | _Messages, None, None]
+
+
+class Sequences(NamedTuple):
+    tokens: NDArray[np.int64]  # one row for each sequence
+    sha256: str  # of the whole text in UTF-8, with \n line ends and no byte-order mark
+    name: str
+
+
+def read_sequences(text: Text, tokenizer: Any, limit: int, length: int = SEQUENCE_LENGTH) -> Sequences:
+    """Whole sequences from the start of the text, with at most `limit` tokens in all.
+
+    If the tokenizer starts a text with a BOS token, that token replaces the first of every sequence.
+    """
+    if isinstance(limit, bool) or not hasattr(limit, "__index__") or limit < length:
+        raise ValueError(f"the number of tokens must be at least {length}, one sequence, not {limit!r}")
+    reader = _Reader(text)
+    bos = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+    with located(reader.name), closing(reader):
+        tokens = bos + _tokenize(reader.pieces(), tokenizer, limit + _SPARE_TOKENS)
+        digest = reader.finish()
+        if reader.is_blank:
+            raise FormatError("the text is empty")
+        if len(tokens) < length:
+            raise FormatError(f"the text has only {len(tokens):,} tokens, and one sequence takes {length}")
+    count = min(limit, len(tokens)) // length
+    rows = np.array(tokens[: count * length], np.int64).reshape(count, length)
+    if bos:
+        rows[:, 0] = bos[0]
+    return Sequences(rows, digest, reader.name)
+
+
+class _Reader:
+    """Reads a text once, so that it may be a pipe, and hashes all that passes."""
+
+    def __init__(self, text: Text) -> None:
+        self._hash = hashlib.sha256()
+        self.is_blank = True
+        if isinstance(text, str | os.PathLike):
+            self.name = os.fsdecode(text)
+            self._pieces = self._from_file()
+        elif isinstance(text, Sequence) and all(isinstance(item, str) for item in text):
+            self.name = "<strings>"
+            self._pieces = self._from_strings(text)
+        else:
+            raise TypeError(f"a text is the path of a file or a list of strings, not {text!r:.60}")
+
+    def pieces(self) -> Iterator[str | _Messages]:
+        """Parts of plain text, and conversations."""
+        for piece in self._pieces:
+            self.is_blank &= isinstance(piece, str) and not piece.strip()
+            yield piece
+
+    def finish(self) -> str:
+        for _ in self.pieces():
+            pass
+        return self._hash.hexdigest()
+
+    def close(self) -> None:
+        self._pieces.close()
+
+    def _hashed(self, part: str) -> str:
+        if "\0" in part:
+            raise FormatError("it has NUL characters, so it is not UTF-8 text; save it as UTF-8")
+        self._hash.update(part.encode())
+        return part
+
+    def _from_strings(self, strings: Sequence[str]) -> _Pieces:
+        for string in strings:
+            yield from map(self._hashed, _document(string))
+
+    def _from_file(self) -> _Pieces:
+        try:
+            with open(self.name, encoding="utf-8-sig") as file:
+                start = ""
+                while not start.strip() and (line := file.readline(_READ_SIZE)):
+                    start += line
+                if self.name.lower().endswith(_JSON_SUFFIXES) or _starts_a_record(start):
+                    start += "" if start.endswith("\n") else file.readline()
+                    lines = itertools.chain(start.removesuffix("\n").split("\n"), file)
+                    for number, line in enumerate(lines, 1):
+                        if self._hashed(line.removesuffix("\n") + "\n").strip():
+                            with located(f"line {number}"):
+                                yield from _record(line)
+                else:
+                    parts = itertools.chain([start], iter(lambda: file.read(_READ_SIZE), ""))
+                    yield from map(self._hashed, parts)
+        except UnicodeDecodeError as error:
+            raise FormatError(f"it is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+
+
+def _starts_a_record(start: str) -> bool:
+    line = start.lstrip()
+    return line.startswith('{"') and ('"text":' in line or '"messages":' in line)
+
+
+def _document(text: str) -> Iterator[str]:
+    if text.strip():
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+        text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
+        yield from (text[at : at + _READ_SIZE] for at in range(0, len(text), _READ_SIZE))
+        yield _SEPARATOR
+
+
+def _record(line: str) -> Iterator[str | _Messages]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        record = None
+    match record:
+        case {"messages": [*messages]} if messages and all(isinstance(item, dict) for item in messages):
+            yield messages
+        case {"text": str(text)}:
+            yield from _document(text)
+        case _:
+            raise FormatError(
+                'expected JSON Lines: on each line one object, with a "text" string or a "messages" list. '
+                f"Found {line.strip()!r:.60}"
+            )
+
+
+def _tokenize(pieces: Iterator[str | _Messages], tokenizer: Any, wanted: int) -> list[int]:
+    """At least `wanted` tokens, if there are as many. Plain text is tokenized as a whole, not in parts."""
+
+    def encode(text: str, *, special: bool) -> list[int]:
+        options = {"add_special_tokens": False, "split_special_tokens": not special, "verbose": False}
+        return list(tokenizer.encode(text, **options)) if text else []
+
+    tokens: list[int] = []
+    plain, next_try = "", 4 * wanted
+    for piece in pieces:
+        if isinstance(piece, str):
+            plain += piece
+            if len(plain) >= next_try:
+                if len(found := tokens + encode(plain, special=False)) >= wanted:
+                    return found
+                next_try = 2 * len(plain)
+        else:
+            tokens += encode(plain, special=False) + encode(_chat(piece, tokenizer), special=True)
+            plain = ""
+            if len(tokens) >= wanted:
+                break
+    return tokens + encode(plain.removesuffix("\n"), special=False)  # llama.cpp drops the last line end too.
+
+
+def _chat(messages: _Messages, tokenizer: Any) -> str:
+    if not tokenizer.chat_template:
+        raise UnsupportedError('it has "messages", but the model has no chat template; use a "text" field')
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+    except Exception as error:  # A template can raise anything.
+        raise FormatError(f"the model's chat template refuses a conversation: {error!s:.200}") from error

@@ -1,0 +1,178 @@
+"""The layer-by-layer runner, against transformers' own forward pass."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import apr
+from apr.formats.opening import open_source
+from apr.tensors.job import Job
+from apr.tensors.options import Access
+from tests.decoders import FAMILIES, save_decoder
+
+pytestmark = [pytest.mark.models, pytest.mark.usefixtures("torch")]
+
+TOKENS = np.random.default_rng(0).integers(0, 258, (3, 24))
+
+
+def open_decoder(path):
+    from apr.calibration.decoder import Decoder
+
+    return Decoder(open_source(path, Access()), Job(1))
+
+
+def logits_of(decoder, tokens=TOKENS):
+    import torch
+
+    stream = decoder.start(tokens, batch_tokens=48)
+    for index in range(decoder.depth):
+        with decoder.layer(index) as layer:
+            stream = layer.run(stream)
+    return torch.cat([decoder.logits(batch.tokens, batch.hidden()) for batch in stream.batches])
+
+
+def edit_weights(folder, edit):
+    weights = load_file(folder / "model.safetensors")
+    edit(weights)
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_are_those_of_transformers(torch, tmp_path, family):
+    expected = save_decoder(tmp_path, family)(torch.from_numpy(TOKENS)).logits
+    torch.testing.assert_close(logits_of(open_decoder(tmp_path)), expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["m.apr", "m.gguf"])
+def test_quantized_files_run_as_their_decoded_weights(torch, transformers, tmp_path, name):
+    save_decoder(tmp_path / "float")
+    apr.convert(tmp_path / "float", tmp_path / name, quantize="q4_0")
+    apr.convert(tmp_path / name, f"{tmp_path}/decoded/", dtype="float32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "decoded").requires_grad_(False)
+    expected = model(torch.from_numpy(TOKENS)).logits
+    torch.testing.assert_close(logits_of(open_decoder(tmp_path / name)), expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss"])
+def test_each_expert_sees_its_own_tokens(torch, tmp_path, family):
+    model, routed, seen = save_decoder(tmp_path, family), [], {}
+    experts = next(module for name, module in model.named_modules() if name.endswith(".experts"))
+    experts.register_forward_pre_hook(lambda _, inputs: routed.extend(inputs))
+    model(torch.from_numpy(TOKENS))
+    decoder = open_decoder(tmp_path)
+    with decoder.layer(0) as layer:
+        layer.run(decoder.start(TOKENS), lambda matrix, x: seen.update({matrix: x}))
+        assert set(seen) == set(layer.matrices)
+    firsts = {matrix.expert: x for matrix, x in seen.items() if matrix.name.endswith("gate_up_proj")}
+    assert len(firsts) == 4
+    for expert, x in firsts.items():
+        own = routed[0][(routed[1] == expert).any(-1)]
+        torch.testing.assert_close(x.square().sum(0), own.square().sum(0))
+
+
+def test_a_matrix_knows_its_tensors_in_the_source(torch, tmp_path):
+    save_decoder(tmp_path, "mixtral")
+    stored = load_file(tmp_path / "model.safetensors")
+    with open_decoder(tmp_path).layer(1) as layer:
+        assert sorted(len(matrix.origins) for matrix in layer.matrices) == [1] * 9 + [2] * 4
+        for matrix in layer.matrices:
+            assert np.array_equal(matrix.weight, np.concatenate([stored[name] for name in matrix.origins]))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss"])
+def test_replaced_matrices_give_a_second_stream(torch, tmp_path, family):
+    model, decoder = save_decoder(tmp_path, family), open_decoder(tmp_path)
+    plain = changed = decoder.start(TOKENS)
+    before = model(torch.from_numpy(TOKENS)).logits
+    for index in range(decoder.depth):
+        with decoder.layer(index) as layer:
+            halved = {matrix: matrix.weight / 2 for matrix in layer.matrices}
+            plain, changed = layer.run(plain), layer.run(changed, replace=halved)
+            for name in {matrix.name for matrix in halved}:
+                model.get_parameter(name).div_(2)
+    for stream, expected in ((plain, before), (changed, model(torch.from_numpy(TOKENS)).logits)):
+        (batch,) = stream.batches
+        torch.testing.assert_close(decoder.logits(batch.tokens, batch.hidden()), expected, atol=2e-4, rtol=0)
+
+
+def test_tracing_and_stopping_early(tmp_path):
+    from apr.calibration.layer import Stop
+
+    save_decoder(tmp_path)
+    decoder, seen = open_decoder(tmp_path), []
+
+    def until_output(matrix, _):
+        seen.append(matrix)
+        if "o_proj" in matrix.name:
+            raise Stop
+
+    (batch,) = decoder.start(TOKENS).batches
+    with decoder.layer(0) as layer:
+        groups = [[matrix.name.split(".")[-2][:-5] for matrix in group] for group in layer.trace(batch)]
+        layer.observe(batch, until_output)
+    assert groups == [["q", "k", "v"], ["o"], ["gate", "up"], ["down"]]
+    assert len(seen) == 4
+
+
+def test_only_the_running_layer_is_in_memory(tmp_path):
+    save_decoder(tmp_path)
+    decoder = open_decoder(tmp_path)
+
+    def loaded():
+        matrices = [(name, weight) for name, weight in decoder.model.named_parameters() if weight.ndim == 2]
+        return {
+            name.split(".")[2] for name, w in matrices if not w.is_meta and w.untyped_storage().size() > 4
+        }
+
+    with decoder.layer(2) as layer:
+        assert loaded() == {"2"}
+    assert not loaded()
+    assert all(matrix.weight.is_meta for matrix in layer.matrices)
+
+
+def test_large_products_and_their_gradients(torch):
+    from apr.calibration.products import linear
+
+    x, bias = torch.randn(2, 100, 300, requires_grad=True), torch.randn(200)
+    for weight in (torch.randn(200, 300), torch.randn(300, 200).T, torch.randn(200, 600)[:, ::2]):
+        ours, theirs = linear(x, weight, bias), x @ weight.T + bias
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+        gradients = [torch.autograd.grad(result.square().mean(), x) for result in (ours, theirs)]
+        torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize(
+    ("edit", "error", "message"),
+    [
+        (lambda w: w.pop("model.layers.3.mlp.up_proj.weight"), apr.FormatError, "lacks: 'model.layers.3.mlp"),
+        (lambda w: w.update({"model.norm.weight": np.ones(3, "f")}), apr.FormatError, r"\[32\], found \[3\]"),
+        (
+            lambda w: w["model.layers.2.mlp.up_proj.weight"].fill(np.inf),
+            apr.AprError,
+            "layer 2 is not finite",
+        ),
+        (lambda w: w["lm_head.weight"].fill(np.nan), apr.AprError, "a logit is not finite"),
+    ],
+)
+def test_bad_weights(tmp_path, edit, error, message):
+    save_decoder(tmp_path)
+    edit_weights(tmp_path, edit)
+    with pytest.raises(error, match=message):
+        logits_of(open_decoder(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "bert"}, "only decoders"),
+        ({"model_type": "t5"}, "only decoders"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "runs no code"),
+    ],
+)
+def test_models_that_cannot_be_run(tmp_path, config, message):
+    save_decoder(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(apr.UnsupportedError, match=message):
+        open_decoder(tmp_path)
