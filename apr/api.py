@@ -21,6 +21,7 @@ from apr.tensors.info import ModelInfo
 from apr.tensors.loading import load_all
 from apr.tensors.options import Access, OpenOptions, Path, Readable, SaveOptions
 from apr.tensors.reader import Reader
+from apr.tensors.verification import verify_model
 
 Value = TypeVar("Value")
 
@@ -177,9 +178,10 @@ def inspect_bytes(data: Bytes, **options: Unpack[OpenOptions]) -> ModelInfo:
 def verify(source: Readable, **options: Unpack[OpenOptions]) -> ModelInfo:
     """Check every byte that the format lets one check, and raise an AprError at the first fault.
 
+    NaN or infinity is a FormatError in a quantized tensor's scales, and anywhere in a GGUF file.
     Only `trust` proves who signed a model. An encrypted one needs no key, but with one it is also decoded.
     """
     access = Access.of(options)
     with closing(open_source(source, access)) as opened:
-        opened.verify(access.job)
+        verify_model(opened, access.job)
         return opened.info()
