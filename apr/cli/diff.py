@@ -21,6 +21,7 @@ def diff(a: str, b: str, *, reading: Reading, as_json: bool) -> None:
     """Compare the tensors of two models of any formats, worst first. Exits with 1 if they differ.
 
     The RMSE is relative to A's values. A key is for whichever is encrypted; --trust holds for both.
+    A Hugging Face model and a GGUF one are compared under the same names and row order.
     Metadata and attached files are not compared.
     """
     with (
@@ -42,11 +43,15 @@ def _show(comparison: Comparison, a: str, b: str) -> None:
             say(f"Only in {model}: {name}")
     if comparison.different:
         say_table(("Rel. RMSE", "Max error", "Type", "Name"), map(_row, comparison.different), ">><")
+    for note in comparison.notes:
+        say(f"note: {note}")
     unmatched = len(comparison.only_in_a) + len(comparison.only_in_b)
     say(
         f"Tensors: {comparison.identical:,} identical, {len(comparison.different):,} different, "
         f"{unmatched:,} in one model only"
     )
+    if not comparison.compared:
+        say("Nothing was compared: the models have no tensor name in common.")
 
 
 def _row(row: Difference) -> tuple[str, ...]:

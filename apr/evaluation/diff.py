@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from apr.constants import CHUNK_TARGET
 from apr.dtypes import DTYPES
+from apr.evaluation.naming import match_names
 from apr.quant.arrays import numpy_dtype
 from apr.tensors.data import Data
 from apr.tensors.job import Job, Task
@@ -31,12 +32,14 @@ class Difference:
 
 @dataclass
 class Comparison:
-    """`different` has the worst first."""
+    """`different` has the worst first. `compared` counts the names that both models have."""
 
     only_in_a: list[str]
     only_in_b: list[str]
     different: list[Difference]
     identical: int
+    compared: int
+    notes: list[str]
 
     @property
     def same(self) -> bool:
@@ -59,7 +62,9 @@ class _Pair:
 
 
 def compare(a: Source, b: Source, job: Job) -> Comparison:
-    a, b = _with_value(a), _with_value(b)
+    """Across a mapping, equal values in another type are identical, since an export widens some tensors."""
+    matched = match_names(_with_value(a), _with_value(b))
+    a, b = replace(a, tensors=matched.a), replace(b, tensors=matched.b)
     shared = [_Pair(name, tensor, b.tensors[name]) for name, tensor in a.tensors.items() if name in b.tensors]
     a.allow_decoding(sum(pair.a.data.size for pair in shared))
     b.allow_decoding(sum(pair.b.data.size for pair in shared))
@@ -70,10 +75,14 @@ def compare(a: Source, b: Source, job: Job) -> Comparison:
     _measure([pair for pair in alike if pair.bytes_differ and pair.decodable], job)
 
     different = [_difference(pair) for pair in shared if pair.bytes_differ or pair.a.shape != pair.b.shape]
+    notes = list(matched.notes)
+    if matched.mapped and (retyped := sum(row.largest_error == 0 for row in different)):
+        different = [row for row in different if row.largest_error != 0]
+        notes.append(f"{retyped:,} of the identical tensors hold their values in another type")
     different.sort(key=lambda row: -math.inf if row.relative_rmse is None else -row.relative_rmse)
     only_in_a = [name for name in a.tensors if name not in b.tensors]
     only_in_b = [name for name in b.tensors if name not in a.tensors]
-    return Comparison(only_in_a, only_in_b, different, len(shared) - len(different))
+    return Comparison(only_in_a, only_in_b, different, len(shared) - len(different), len(shared), notes)
 
 
 def _with_value(source: Source) -> Source:
@@ -118,7 +127,7 @@ def _compare_bytes(pairs: list[_Pair], job: Job) -> None:
 
 
 def _measure(pairs: list[_Pair], job: Job) -> None:
-    def add(task: Task, sums: tuple[float, float, float]) -> None:  # In order, so threads change no digit.
+    def add(task: Task, sums: tuple[float, float, float]) -> None:  # In task order, so sums are repeatable.
         pair = task.subject
         pair.squared_error += sums[0]
         pair.squared_norm += sums[1]
@@ -134,7 +143,7 @@ def _measure(pairs: list[_Pair], job: Job) -> None:
 
 
 def _sums(task: Task) -> tuple[float, float, float]:
-    """The squared error, A's squared norm and the largest error. A NaN on one side is infinitely off."""
+    """The squared error, A's squared norm and the largest error. A NaN on one side counts as infinite."""
     pair = task.subject
     with np.errstate(all="ignore"):
         a, b = _values(pair.a, task.start, task.stop), _values(pair.b, task.start, task.stop)

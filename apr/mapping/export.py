@@ -15,7 +15,7 @@ from apr.tokenizers.export import tokenizer_keys
 
 
 def export_model(
-    source: Source, files: Files, notes: list[str], *, may_decode: bool
+    source: Source, files: Files, notes: list[str], *, may_decode: bool, with_tokenizer: bool = True
 ) -> tuple[Keys, dict[str, Tensor]]:
     """Everything that llama.cpp would refuse, or run wrongly, is an error here."""
     architecture, config = family_of_config(files.json(CONFIG, dict[str, Any]))
@@ -25,6 +25,8 @@ def export_model(
     if (card := source.metadata.model_card) and card.license:
         general["license"] = card.license
     keys = {f"general.{key}": as_key(value) for key, value in general.items()} | own
+    if not with_tokenizer:
+        return keys, tensors
     size = architecture.sizes[VOCABULARY]
     return keys | tokenizer_keys(files, config, architecture.name, size, notes), tensors
 

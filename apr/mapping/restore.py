@@ -20,7 +20,7 @@ from apr.tensors.source import Source, Tensor
 from apr.tokenizers.restore import restore_tokenizer
 
 
-def to_hugging_face(source: Source) -> Source:
+def to_hugging_face(source: Source, *, with_tokenizer: bool = True) -> Source:
     """The source with Hugging Face's names and order, a config and a tokenizer, in place of GGUF's keys."""
     files = {path: data for path, data in source.files.items() if path != GGUF_KEYS_FILE}
     with located(source.name):
@@ -33,8 +33,10 @@ def to_hugging_face(source: Source) -> Source:
         own = {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
         architecture = family_of_keys(name, own)
         tensors, config = _restore_model(source, architecture, own)
-        tokenizer = restore_tokenizer(keys, architecture.sizes[VOCABULARY])
-    documents = {CONFIG: config | tokenizer.ids, **tokenizer.files}
+        documents: dict[str, Any] = {CONFIG: config}
+        if with_tokenizer:
+            tokenizer = restore_tokenizer(keys, architecture.sizes[VOCABULARY])
+            documents = {CONFIG: config | tokenizer.ids, **tokenizer.files}
     for path, document in documents.items():
         text = document if isinstance(document, str) else json.dumps(document, ensure_ascii=False, indent=2)
         files.setdefault(path, in_memory(text.encode()))

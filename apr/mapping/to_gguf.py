@@ -20,7 +20,7 @@ def has_gguf_names(source: Source) -> bool:
     )
 
 
-def to_gguf(source: Source, *, may_decode: bool) -> Source:
+def to_gguf(source: Source, *, may_decode: bool, with_tokenizer: bool = True) -> Source:
     """The source with GGUF's names and row order, and with GGUF's keys as its only attached file."""
     files, notes = Files(source.files), list(source.notes)
     tensors, custom = source.tensors, dict(source.metadata.custom)
@@ -31,7 +31,9 @@ def to_gguf(source: Source, *, may_decode: bool) -> Source:
     elif CONFIG in files.paths:
         from apr.mapping.export import export_model
 
-        keys, tensors = export_model(source, files, notes, may_decode=may_decode)
+        keys, tensors = export_model(
+            source, files, notes, may_decode=may_decode, with_tokenizer=with_tokenizer
+        )
         custom[RETYPED] = True  # No key describes the types yet.
         if custom.get("format") == "pt":  # safetensors names its framework, which says nothing of this file.
             del custom["format"]

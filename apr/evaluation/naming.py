@@ -1,0 +1,84 @@
+"""Putting two models under the same tensor names and row order, when only one of them has GGUF's."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from apr.constants import GGUF_KEYS_FILE
+from apr.errors import FormatError, LimitError, UnsupportedError, some_of
+from apr.formats.huggingface.config import CONFIG
+from apr.metadata.core import Metadata
+from apr.tensors.source import Source, Tensor
+
+Tensors = Mapping[str, Tensor]
+
+_OUTPUTS = ("output.weight", "lm_head.weight")
+_EMBEDDINGS = ("token_embd.weight", "embed_tokens.weight", "wte.weight")
+
+
+class Matched(NamedTuple):
+    """The tensors of both models. They are `mapped` if one model's were renamed."""
+
+    a: Tensors
+    b: Tensors
+    mapped: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def match_names(a: Source, b: Source) -> Matched:
+    if _has_gguf_names(a) == _has_gguf_names(b):
+        return Matched(a.tensors, b.tensors)
+    if _has_gguf_names(b):
+        return _match(a, b)
+    matched = _match(b, a)
+    return matched._replace(a=matched.b, b=matched.a)
+
+
+def _has_gguf_names(source: Source) -> bool:
+    """By the names themselves, since a generic GGUF file keeps those of its source."""
+    return any(name.startswith(("token_embd.", "blk.")) for name in source.tensors)
+
+
+def _match(other: Source, gguf: Source) -> Matched:
+    """Export the other model if it has a config, or else restore the GGUF one."""
+    from apr.mapping.restore import to_hugging_face
+    from apr.mapping.to_gguf import to_gguf
+
+    other.allow_decoding(0)
+    gguf.allow_decoding(0)
+    try:
+        if CONFIG in other.files:
+            # Neither keys left from an earlier GGUF file nor metadata bear on the tensors.
+            files = {path: data for path, data in other.files.items() if path != GGUF_KEYS_FILE}
+            bare = replace(other, files=files, metadata=Metadata())
+            a, b = to_gguf(bare, may_decode=True, with_tokenizer=False).tensors, gguf.tensors
+            notes = [f"{other.name} is compared under GGUF's names and row order", *_left_out(other, a)]
+        elif GGUF_KEYS_FILE in gguf.files:
+            a = other.tensors
+            b = _with_prefix_of(a, to_hugging_face(gguf, with_tokenizer=False).tensors)
+            notes = [f"{gguf.name} is compared under Hugging Face's names and row order", *_left_out(gguf, b)]
+        else:
+            raise UnsupportedError(f"{other.name} has no {CONFIG}")
+    except (FormatError, LimitError, UnsupportedError) as error:
+        note = f"only {gguf.name} has GGUF's names, and they cannot be matched: {error}"
+        return Matched(other.tensors, gguf.tensors, notes=(note,))
+    return Matched(_with_tied_output(a, b), _with_tied_output(b, a), mapped=True, notes=tuple(notes))
+
+
+def _with_prefix_of(others: Tensors, tensors: Tensors) -> Tensors:
+    """A checkpoint of a model without its head lacks the prefix, such as `transformer.`."""
+    short = {name: name.partition(".")[2] for name in tensors if name not in others}
+    return {short[name] if short.get(name) in others else name: tensor for name, tensor in tensors.items()}
+
+
+def _left_out(source: Source, mapped: Tensors) -> list[str]:
+    used = {origin for tensor in mapped.values() for origin in tensor.origins}
+    names = [name for name, tensor in source.tensors.items() if name not in used and not tensor.alias]
+    return [f"not compared, since a conversion leaves them out: {some_of(names)}"] if names else []
+
+
+def _with_tied_output(tensors: Tensors, others: Tensors) -> Tensors:
+    """A model without an output matrix uses its embeddings, so those stand against the other's output."""
+    output = next((name for name in _OUTPUTS if name in others and name not in tensors), None)
+    embeddings = next((name for name in tensors if name.endswith(_EMBEDDINGS)), None)
+    return {**tensors, output: tensors[embeddings]} if output and embeddings else tensors
