@@ -3,7 +3,7 @@
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
 import os
@@ -64,6 +64,16 @@ cdef extern from "apr.h" nogil:
     void apr_join_planes(const void *src, void *dst, size_t words, size_t width, bint rotate)
     void apr_transpose(const void *src, size_t src_stride, void *dst, size_t rows, size_t columns,
                        size_t item_size)
+
+
+cdef extern from "page_guard.h" nogil:
+    ctypedef struct apr_page_guard:
+        uintptr_t start
+        size_t size
+        unsigned char *faulted
+
+    void apr_guard_pages(apr_page_guard *guard)
+    void apr_unguard_pages(apr_page_guard *guard)
 
 
 @cython.final
@@ -265,6 +275,30 @@ def transpose(src, dst, rows, columns, item_size, first, count):
     cdef size_t height = rows, width = count, item = item_size, stride = columns * item_size, skip = first
     with nogil:
         apr_transpose(source.start + skip * item, stride, target.start, height, width, item)
+
+
+@cython.final
+@cython.internal
+@cython.no_gc_clear
+cdef class PageGuard:
+    cdef apr_page_guard guard
+    cdef Bytes flag
+
+    def __dealloc__(self):
+        if self.guard.size:
+            apr_unguard_pages(&self.guard)
+
+
+def guard_pages(uintptr_t address, size_t size, faulted):
+    """While the result lives, a page of this range that would raise SIGBUS reads as zeros and sets `faulted[0]`."""
+    cdef PageGuard held = PageGuard.__new__(PageGuard)
+    held.flag = borrow(faulted, PyBUF_WRITABLE)
+    if held.flag.size != 1:
+        raise ValueError(f"the flag must be one byte, not {held.flag.size}")
+    if size:
+        held.guard.start, held.guard.size, held.guard.faulted = address, size, <unsigned char *>held.flag.start
+        apr_guard_pages(&held.guard)
+    return held
 
 
 apr_init()

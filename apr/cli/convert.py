@@ -25,6 +25,7 @@ from apr.conversion.report import Report, summary
 from apr.conversion.targets import LAYOUTS, format_of
 from apr.errors import needs_extra
 from apr.planning.policy import Policy
+from apr.storage.staging import is_temporary
 from apr.tensors.options import SaveOptions
 from apr.tensors.shards import ShardName
 
@@ -136,7 +137,7 @@ def convert(
         if new_password_file or (encrypt and not recipient):
             options["password"] = _new_password(new_password_file)
         with _cluster(cluster) as options["executor"], progress_bar("Converting") as options["progress"]:
-            report = convert_source(opened, destination, kind, options, dry_run=dry_run)
+            report = convert_source(opened, destination, kind, options, dry_run=dry_run, replace=force)
     if as_json:
         say_json(_as_json(report))
     else:
@@ -145,7 +146,8 @@ def convert(
 
 def _in_the_way(destination: str, *, sharded: bool) -> str | None:
     if os.path.isdir(destination):
-        return destination if os.listdir(destination) else None
+        # What a killed writer left behind is removed by the next one.
+        return None if all(map(is_temporary, os.listdir(destination))) else destination
     if os.path.lexists(destination):
         return destination
     folder, name = os.path.split(destination)

@@ -18,6 +18,7 @@ from apr.errors import UnsupportedError
 from apr.formats.gguf.header import read_keys
 from apr.metadata.core import Metadata, stamped
 from apr.security.keys import SigningKey
+from apr.storage.output import Output
 from apr.tensors.source import Source
 
 
@@ -40,6 +41,7 @@ class Editing:
         """Replace the metadata of the file at `path` by what `change` makes of it, and report that."""
         if "://" in path and not os.path.exists(path):
             raise UnsupportedError(f"{path}: only a local file can be changed")
+        output = Output.for_edit(path)
         source, access = reading.open(path, needs_key=False)
         if source.envelope.locked and source.format == "streamed":
             source.close()
@@ -54,7 +56,7 @@ class Editing:
                 complete, aprender_version=metadata.aprender_version or complete.aprender_version
             )
             edit = edit_streamed if source.format == "streamed" else edit_plain
-            edit(path, access, metadata=complete, signer=self.signer, drop_signature=self.drop_signature)
+            edit(output, access, metadata=complete, signer=self.signer, drop_signature=self.drop_signature)
         elif source.format not in ("apr1", "v2"):
             raise UnsupportedError(
                 f"{path}: only .apr files can be changed, not {source.format}; convert it first"
@@ -65,7 +67,7 @@ class Editing:
             from apr.formats.aprender.apr1 import edit_apr1
             from apr.formats.aprender.v2.writing import edit_v2
 
-            (edit_apr1 if source.format == "apr1" else edit_v2)(path, access, metadata)
+            (edit_apr1 if source.format == "apr1" else edit_v2)(output, access, metadata)
         signer = self.signer.public_key.fingerprint if self.signer else None
         if as_json:
             say_json({"name": path, "signer": signer, "metadata": metadata.to_dict(), "notes": notes})

@@ -19,6 +19,7 @@ from apr.errors import UnsupportedError
 # Each is the function of that name in apr/cli/<name>.py, imported only when it runs.
 COMMANDS = ("convert", "inspect", "verify", "diff", "keygen", "sign", "meta", "card")
 
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
@@ -74,14 +75,21 @@ def cli() -> None:
     """
 
 
+def _exit_on_signal(number: int, _: object) -> None:
+    """Unwind, so that temporary files are removed. A closing terminal can send a second signal meanwhile."""
+    if not isinstance(sys.exception(), SystemExit):
+        sys.exit(SIGNALLED + number)
+
+
 def main() -> None:
     prepare_streams()
     # No command multiplies matrices, so NumPy's BLAS need not start its threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Unwind, so that temporary files are removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(SIGNALLED + number))
+    for number in _ENDING_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _exit_on_signal)
     # Few objects form cycles, and garbage collection would take a tenth of a short job, mostly on exit.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:

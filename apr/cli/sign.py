@@ -10,6 +10,7 @@ from apr.container.edit import edit_streamed
 from apr.container.plain import edit_plain
 from apr.errors import UnsupportedError
 from apr.security.keys import SigningKey
+from apr.storage.output import Output
 
 
 @click.command(short_help="Sign an .apr file in place.")
@@ -23,6 +24,7 @@ def sign(path: str, *, key: str, reading: Reading, as_json: bool) -> None:
     An encrypted file needs its key, and keeps its recipients. Of a sharded model, only the head changes.
     """
     signer = SigningKey.load(key)
+    output = Output.for_edit(path)
     source, access = reading.open(path, needs_key=True)
     with closing(source):
         if source.format not in ("streamed", "plain"):
@@ -32,7 +34,7 @@ def sign(path: str, *, key: str, reading: Reading, as_json: bool) -> None:
             )
         if source.envelope.shards:
             source.verify(access.job)  # The edit reads only the head.
-        (edit_streamed if source.format == "streamed" else edit_plain)(path, access, signer=signer)
+        (edit_streamed if source.format == "streamed" else edit_plain)(output, access, signer=signer)
     if as_json:
         say_json({"name": path, "signer": signer.public_key.fingerprint})
     else:

@@ -19,33 +19,35 @@ from apr.metadata.values import pack_map
 from apr.security.keys import SigningKey
 from apr.security.signing import require_signature_choice
 from apr.storage.local import LocalFile
+from apr.storage.output import Output
 from apr.storage.sinks import AtomicFile, Sink
+from apr.storage.watch import watching
 from apr.tensors.job import Job
 from apr.tensors.options import Access
 
 
+@watching()
 def edit_streamed(
-    path: str,
+    output: Output,
     access: Access,
     *,
     metadata: Metadata | None = None,
     signer: SigningKey | None = None,
     drop_signature: bool = False,
 ) -> None:
-    """Replace the file at `path`. Of a sharded model, only the head changes."""
-    with located(path), closing(LocalFile(path, mmap=access.mmap)) as storage:
+    """Replace the file. Of a sharded model, only the head changes."""
+    with located(output.name), closing(LocalFile(output.name, mmap=access.mmap)) as storage:
         header_block, file = open_head(storage, access)
         if file.encrypted and file.key is None:
             raise DecryptionError("it is encrypted, and changing it needs its password or identity")
         if header_block.signature:
             require_signature_choice(signer, drop_signature)
-            header_block.signature.check(
-                header_block.raw
-            )  # Or a new signature would vouch for an alteration.
+            # Or a new signature would vouch for an alteration.
+            header_block.signature.check(header_block.raw)
         mapping = header_block.metadata
         if metadata is not None:
             mapping = metadata.to_dict() | {key: mapping[key] for key in mapping.keys() & {"shards"}}
-        with AtomicFile(path, sync=True) as sink:
+        with AtomicFile(output, sync=True) as sink:
             rewrite(header_block, file, mapping, signer, sink, access.job)
 
 

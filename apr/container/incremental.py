@@ -9,6 +9,7 @@ from apr.container.payload import Item, PayloadWriter
 from apr.container.table import Entry, pack_table
 from apr.container.writing import finish
 from apr.storage.local import LocalFile
+from apr.storage.output import Output
 from apr.storage.sinks import AtomicFile
 from apr.tensors.data import StoredData
 from apr.tensors.job import Job
@@ -25,12 +26,12 @@ class IncrementalFile:
     unused part would matter.
     """
 
-    def __init__(self, path: str, settings: FileSettings, *, sync: bool) -> None:
-        self.path = path
+    def __init__(self, output: Output, settings: FileSettings, *, sync: bool) -> None:
+        self.output = output
         self.settings = settings
         self._sync = sync
         self.entries: list[Entry] = []
-        self._sink = AtomicFile(path, sync=sync)
+        self._sink = AtomicFile(output, sync=sync)
         self._payload = PayloadWriter(self._sink, _HEADER_BLOCK_RESERVED, settings)
 
     def append(self, items: Sequence[Item], job: Job) -> None:
@@ -45,7 +46,7 @@ class IncrementalFile:
         header_block = build_header_block(
             description, table, payload.records, self.settings, _HEADER_BLOCK_RESERVED if in_place else size
         )
-        with self._sink if in_place else AtomicFile(self.path, sync=self._sync) as sink:
+        with self._sink if in_place else AtomicFile(self.output, sync=self._sync) as sink:
             if not in_place and payload.size:
                 with closing(LocalFile(self._sink.temporary_path, mmap=False)) as written:
                     write_parts(

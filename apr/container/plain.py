@@ -16,7 +16,9 @@ from apr.security.keys import Keyring, SigningKey
 from apr.security.signing import SIGNATURE_BLOCK_SIZE, Signature, require_signature_choice, sign
 from apr.storage.base import Bytes, MemoryStorage, Storage
 from apr.storage.local import LocalFile
+from apr.storage.output import Output
 from apr.storage.sinks import AtomicFile
+from apr.storage.watch import watching
 from apr.tensors.data import Data, in_memory
 from apr.tensors.info import Envelope, Header
 from apr.tensors.job import Job
@@ -175,21 +177,22 @@ class PlainTarget(FlatTarget):
         return _assemble(header, source.metadata, stored, self._protection.signer)
 
 
+@watching()
 def edit_plain(
-    path: str,
+    output: Output,
     access: Access,
     *,
     metadata: Metadata | None = None,
     signer: SigningKey | None = None,
     drop_signature: bool = False,
 ) -> None:
-    """Replace the file at `path`, with its payload copied as stored, so an encrypted one needs no key."""
-    with located(path), closing(LocalFile(path, mmap=access.mmap)) as storage:
+    """Replace the file, with its payload copied as stored, so an encrypted one needs no key."""
+    with located(output.name), closing(LocalFile(output.name, mmap=access.mmap)) as storage:
         file = _File(storage, access)
         file.checksum.check(Job(access.job.threads))
         if file.signed:
             require_signature_choice(signer, drop_signature)
             file.check_signature(access.keys)  # Or a new signature would vouch for an alteration.
         parts = _assemble(file.header, metadata or file.metadata(), file.stored(), signer)
-        with AtomicFile(path, sync=True) as sink:
+        with AtomicFile(output, sync=True) as sink:
             write_parts(parts, sink, access.job, end_with_crc=True)

@@ -1,10 +1,8 @@
 """The streamed layout as a target."""
 
-from contextlib import nullcontext
-
 from apr.container.header_block import FileSettings
-from apr.container.shards.cleanup import replacing
 from apr.container.writing import StreamedFile, describe, items_of, new_settings
+from apr.storage.output import Output
 from apr.storage.sinks import Destination, open_sink
 from apr.tensors.job import Job
 from apr.tensors.source import Source
@@ -36,13 +34,12 @@ class StreamedTarget(Target):
         if self.shard_size:
             from apr.container.shards.writing import ShardedModel
 
-            if not isinstance(destination, str):
+            if not isinstance(destination, Output):
                 raise ValueError("shards are several files, so they need a path")
             model = ShardedModel(source, settings, self.shard_size)
             return model.write(destination, job, self.options.executor, sync=self.options.sync)
         file = _single_file(source, settings)
-        clearing = replacing(destination) if isinstance(destination, str) else nullcontext()
-        with clearing, open_sink(destination, sync=self.options.sync) as sink:
+        with open_sink(destination, sync=self.options.sync) as sink:
             return file.write(sink, job).size
 
 

@@ -8,6 +8,7 @@ from apr.container import bincode
 from apr.container.unchunked import as_buffer
 from apr.errors import ModelTypeError, check_limit, located
 from apr.storage.base import Bytes
+from apr.storage.watch import watching
 from apr.tensors.data import Data, in_memory
 from apr.tensors.source import Source
 
@@ -24,6 +25,7 @@ def source_of_value(value: object) -> Source:
     return Source(name=f"<{type(value).__name__}>", format="memory", value=payload, model_type=model_type)
 
 
+@watching()
 def load_value(source: Source, payload: Data, into: object, *, type_checked: bool) -> Any:
     """The payload as an `into`. Unless the caller has named a model type, that of the class is expected."""
     expected = None if type_checked else _declared_type(into)

@@ -4,6 +4,7 @@ import time
 
 from apr.conversion.advice import check_importance, warnings_of
 from apr.conversion.describe import describe_model
+from apr.conversion.destination import ModelOutput, removal_notes
 from apr.conversion.encode import encode
 from apr.conversion.labels import label_types
 from apr.conversion.report import Report, tensor_reports
@@ -12,27 +13,35 @@ from apr.errors import DecryptionError, LimitError, located
 from apr.mapping import map_tensors
 from apr.planning.plan import plan_types
 from apr.planning.policy import Policy
-from apr.storage.sinks import Destination
+from apr.storage.sinks import Sink
+from apr.storage.watch import watching
 from apr.tensors.job import Job
 from apr.tensors.options import SaveOptions, check_keywords, given
 from apr.tensors.source import Source
 from apr.tensors.target import Target
 
 
+@watching()
 def convert_source(
     source: Source,
-    destination: Destination,
+    destination: str | Sink,
     kind: str,
     options: SaveOptions,
     *,
     dry_run: bool = False,
+    replace: bool = True,
     policy: Policy | None = None,
 ) -> Report:
-    """Write an opened `source` in the format that `targets.format_of` gave."""
+    """Write an opened `source` in the format that `targets.format_of` gave.
+
+    Unless it may `replace`, a file at the destination is an error, even one that appears meanwhile.
+    """
     started = time.perf_counter()
     check_keywords(options, SaveOptions)
     job, policy = Job(options.get("threads"), options.get("progress")), policy or Policy.of(options)
     target = choose_target(source, kind, destination if isinstance(destination, str) else "<bytes>", options)
+    output = ModelOutput(destination, kind, source, replace) if isinstance(destination, str) else destination
+    source.watch()
     policy.check_storable(target.types)
     source = _with_protection_checked(source, target, decrypt="decrypt" in given(options))
     decoded_size = _decoded_size(source, target)
@@ -49,7 +58,7 @@ def convert_source(
     if source.envelope.signed and target.options.protection.signer and not dry_run:
         source.verify(Job(job.threads))  # Or the new signature would vouch for an alteration.
     with located(target.destination_name, only=LimitError):
-        size = target.size(encoded) if dry_run else target.write(encoded, destination, job)
+        size = target.size(encoded) if dry_run else target.write(encoded, output, job)
 
     rows = tensor_reports(mapped.tensors, encoded.tensors, plan, keeps_aliases=target.keeps_aliases)
     return Report(
@@ -59,7 +68,7 @@ def convert_source(
         size=size,
         seconds=0 if dry_run else time.perf_counter() - started,
         tensors=tuple(rows),
-        notes=tuple(encoded.notes),
+        notes=(*encoded.notes, *removal_notes(output)),
         warnings=(*unguided, *warnings_of(rows, policy, source.tensors, mapped.tensors)),
     )
 

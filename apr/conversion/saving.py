@@ -8,7 +8,7 @@ from apr.conversion.convert import convert_source
 from apr.conversion.report import Report, warn_of
 from apr.conversion.targets import format_of
 from apr.storage.base import Bytes
-from apr.storage.sinks import Destination
+from apr.storage.sinks import Sink
 from apr.tensors.arrays import tensors_of
 from apr.tensors.options import Path, SaveOptions
 from apr.tensors.reader import Reader
@@ -36,7 +36,7 @@ def source_of(model: object) -> Source:
     )
 
 
-def convert_and_warn(source: Source, destination: Destination, kind: str, options: SaveOptions) -> Report:
+def convert_and_warn(source: Source, destination: str | Sink, kind: str, options: SaveOptions) -> Report:
     report = convert_source(source, destination, kind, options)
     warn_of(report)
     return report

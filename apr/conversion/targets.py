@@ -6,7 +6,7 @@ from importlib import import_module
 from apr.constants import Compression, ModelType
 from apr.dtypes import KERNEL_FLOATS
 from apr.planning.policy import parse_overrides
-from apr.storage.sinks import Destination
+from apr.storage.sinks import Sink
 from apr.tensors.options import KEEP, SaveOptions, WriteOptions, given
 from apr.tensors.source import Source
 from apr.tensors.target import DEPEND_ON_FORMAT, Target
@@ -26,7 +26,7 @@ _EXTENSIONS = {".apr": "apr", ".gguf": "gguf", ".safetensors": "safetensors"}
 _NOT_WRITTEN = (".ckpt", ".h5", ".npy", ".npz", ".onnx", ".pt", ".pth")
 
 
-def format_of(destination: Destination, *, lenient: bool = False) -> str:
+def format_of(destination: str | Sink, *, lenient: bool = False) -> str:
     """ "apr", "gguf", "safetensors" or "folder". If `lenient`, an extension that means nothing is "apr"."""
     if not isinstance(destination, str):
         return "apr"

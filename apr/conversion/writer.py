@@ -10,13 +10,13 @@ from typing import Any, Self, Unpack
 
 from apr.constants import MAX_ENTRIES
 from apr.container.incremental import IncrementalFile
-from apr.container.shards.cleanup import replacing
 from apr.container.streamed import open_streamed
 from apr.container.target import StreamedTarget
 from apr.container.writing import describe, items_of, new_settings
 from apr.conversion.advice import check_importance, warnings_of
 from apr.conversion.convert import convert_source
 from apr.conversion.describe import attachment, describe_model
+from apr.conversion.destination import ModelOutput, removal_notes
 from apr.conversion.encode import encode
 from apr.conversion.report import Report, TensorReport, tensor_reports, warn_of
 from apr.conversion.targets import choose_target, format_of
@@ -76,8 +76,9 @@ class Writer:
         if not isinstance(target, StreamedTarget) or target.shard_size or "imatrix" in given(options):
             target = self._start_gathering()
         first_path = os.path.join(self._staging.path, "model.apr") if self._staging else self._path
+        output = ModelOutput(first_path, "apr", self._source)
         settings = new_settings(target.compression(self._source), target.options.protection)
-        self._file: IncrementalFile | None = IncrementalFile(first_path, settings, sync=target.options.sync)
+        self._file: IncrementalFile | None = IncrementalFile(output, settings, sync=target.options.sync)
         for name, data in self._source.files.items():
             self._attach(name, data)
 
@@ -136,11 +137,10 @@ class Writer:
 
     def _finish(self, file: IncrementalFile) -> Report:
         metadata = replace(self._source.metadata, custom=self._custom)
-        with replacing(file.path):
-            size = file.commit(describe(replace(self._source, metadata=metadata, tensors=self._tensors)))
+        size = file.commit(describe(replace(self._source, metadata=metadata, tensors=self._tensors)))
         if self._staging:
             access = Access(Keyring(identities=(self._identity,) if self._identity else ()))
-            with closing(open_streamed(LocalFile(file.path, mmap=True), access)) as gathered:
+            with closing(open_streamed(LocalFile(file.output.path, mmap=True), access)) as gathered:
                 options: SaveOptions = {**self._options, "metadata": None, "files": None}
                 named = replace(gathered, name=self._source.name)
                 return convert_source(named, self._path, self._kind, options, policy=self._policy)
@@ -151,6 +151,7 @@ class Writer:
             size=size,
             seconds=time.perf_counter() - self._started,
             tensors=tuple(self._rows),
+            notes=tuple(removal_notes(file.output)),
             warnings=(
                 *self._warnings[:1],
                 *warnings_of(self._rows, self._policy, self._tensors, self._tensors),

@@ -9,12 +9,14 @@ from apr.errors import located
 from apr.formats.detect import opener_of
 from apr.storage.base import Storage
 from apr.storage.local import LocalFile
+from apr.storage.watch import watching
 from apr.tensors.options import Access, Path
 from apr.tensors.source import Source
 
 Origin = Path | IO[bytes] | Storage
 
 
+@watching()
 def open_source(origin: Origin, access: Access) -> Source:
     """A path, a folder, `hf://owner/name`, a URL or a file object as a source."""
     if isinstance(origin, str | os.PathLike):

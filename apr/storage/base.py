@@ -7,6 +7,7 @@ from typing import Any
 
 from apr import _kernels
 from apr.errors import FormatError, UnsupportedError
+from apr.storage.pinned import PinnedFile
 
 Bytes = bytes | bytearray | memoryview
 
@@ -16,6 +17,7 @@ class Storage(ABC):
 
     name: str
     size: int
+    pinned: PinnedFile | None = None  # its identity, if it is a file on this machine
     remote = False  # whether `expect` has any effect
 
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -49,6 +51,9 @@ class Storage(ABC):
 
     def expect(self, offset: int, size: int) -> None:  # noqa: B027
         """Note that a range will be read soon, so that a remote storage can merge its requests."""
+
+    def watch(self) -> None:  # noqa: B027
+        """Have the current `watching` block check it, even if the block reads nothing from it."""
 
     def sibling(self, name: str) -> "Storage":
         """The file of this name in the same folder. It holds no descriptor, so there may be thousands."""

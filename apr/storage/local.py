@@ -7,9 +7,10 @@ import weakref
 from typing import Any
 
 from apr.constants import GIB
-from apr.errors import FormatError
 from apr.storage.base import Storage
 from apr.storage.pages import FileMap
+from apr.storage.pinned import PinnedFile, changed
+from apr.storage.watch import note_read
 
 
 class _Descriptor:
@@ -20,39 +21,46 @@ class _Descriptor:
         self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self.number)
 
+    def status(self) -> os.stat_result:
+        return os.fstat(self.number)
+
 
 class LocalFile(Storage):
-    """A regular file.
+    """A regular file, as it was when it was opened.
 
-    Unless it is `held`, it is opened anew for each read and refused if it has changed. A pickled one
+    Unless it is `held`, it is opened anew for each read and refused if it has been replaced. A pickled one
     is not held, which is how a worker on another machine reads the same file.
     """
 
+    pinned: PinnedFile
+
     def __init__(self, path: str, *, mmap: bool, held: bool = True) -> None:
         self.name = path
-        self._path = os.path.abspath(path)
         self._mmap = mmap
         self._map: FileMap | None = None
         self._closed = False
         descriptor = _Descriptor(path)
-        status = os.fstat(descriptor.number)
+        status = descriptor.status()
         if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.ESPIPE, "not a regular file; save the model to one first", path)
         self.size = status.st_size
-        self._modified = status.st_mtime_ns
         self._held = descriptor if held else None
+        self.pinned = PinnedFile(path, status)
+        self.pinned.fstat = descriptor.status if held else None
 
     def _descriptor(self) -> _Descriptor:
         if self._closed:
             raise ValueError(f"{self.name} is closed")
         descriptor = self._held
         if descriptor is None:
-            descriptor = _Descriptor(self._path)
-            status = os.fstat(descriptor.number)
-            if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
-                raise FormatError(f"{self.name} has changed since it was opened; open the model again")
+            try:
+                descriptor = _Descriptor(self.pinned.path)
+            except FileNotFoundError as error:
+                error.strerror = "it was opened earlier, but is not found now"
+                raise
+            self.pinned.compare(descriptor.status())
         return descriptor
 
     def _fill(self, offset: int, out: memoryview) -> None:
@@ -63,8 +71,9 @@ class LocalFile(Storage):
             except OSError as error:
                 raise OSError(error.errno, error.strerror, self.name) from None
             if not count:
-                raise FormatError(f"the file shrank from {self.size:,} bytes while it was being read")
+                raise changed(self.name, f" (it no longer has {self.size:,} bytes)")
             offset, out = offset + count, out[count:]
+        note_read(self.pinned)
 
     def view(self, offset: int, size: int) -> memoryview | None:
         self.check_range(offset, size)
@@ -72,28 +81,35 @@ class LocalFile(Storage):
         if file_map is None and self._mmap:
             descriptor = self._descriptor()
             try:
-                file_map = self._map = FileMap(descriptor.number, self.size)
+                file_map = self._map = FileMap(descriptor.number, self.size, self.pinned)
             except OSError:
                 self._mmap = False  # Some file systems cannot map, and reading gives the same bytes.
-        return file_map.view[offset : offset + size] if file_map else None
+        if file_map is None:
+            return None
+        note_read(file_map.range)
+        return file_map.view[offset : offset + size]
 
     def release(self, offset: int, size: int) -> None:
         if file_map := self._map:
             file_map.release(offset, size)
 
+    def watch(self) -> None:
+        file_map = self._map
+        note_read(file_map.range if file_map else self.pinned)
+
     def sibling(self, name: str) -> "LocalFile":
         # Beside a link first: in a Hugging Face cache, each file links into another folder.
-        path = os.path.join(os.path.dirname(self._path), name)
-        behind_link = os.path.join(os.path.dirname(os.path.realpath(self._path)), name)
+        path = os.path.join(os.path.dirname(self.pinned.path), name)
+        behind_link = os.path.join(os.path.dirname(os.path.realpath(self.pinned.path)), name)
         if not os.path.exists(path) and os.path.exists(behind_link):
             path = behind_link
         sibling = LocalFile(path, mmap=self._mmap, held=False)
-        sibling.name = os.path.join(os.path.dirname(self.name), name)
+        sibling.name = sibling.pinned.name = os.path.join(os.path.dirname(self.name), name)
         return sibling
 
     def close(self) -> None:
         self._closed = True
-        self._held = self._map = None
+        self._held = self._map = self.pinned.fstat = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_held": None, "_map": None}

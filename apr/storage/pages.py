@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from typing import cast
 
 from apr.constants import MIB
+from apr.storage.pinned import MappedRange, PinnedFile
 
 HUGE_PAGE = 2 * MIB
 _RELEASE_BATCH = 24 * MIB
+_RANGE = "mapped_range"  # an attribute of the object that owns a file's pages
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -44,9 +46,11 @@ def _own(address: int, size: int) -> memoryview:
 class FileMap:
     """A read-only map of a whole file. Views of it outlive the descriptor and this object."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
+    def __init__(self, descriptor: int, size: int, file: PinnedFile) -> None:
         self._address = _map(size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor)
         self.view = _own(self._address, size).toreadonly()
+        self.range = MappedRange(file, self._address, size)
+        setattr(self.view.obj, _RANGE, self.range)
 
     def release(self, offset: int, size: int) -> None:
         """Let used pages leave this process's memory. Touching them again maps them again."""
@@ -57,6 +61,13 @@ class FileMap:
         start = max(0, start - (self._address + start) % HUGE_PAGE)
         stop = min(len(self.view), round_up(self._address + stop, HUGE_PAGE) - self._address)
         _libc.madvise(self._address + start, stop - start, mmap.MADV_DONTNEED)
+
+
+def mapped_range_of(array: object) -> MappedRange | None:
+    """The map that an array is a view of, if `FileMap` made it."""
+    while (base := array.obj if isinstance(array, memoryview) else getattr(array, "base", None)) is not None:
+        array = base
+    return getattr(array, _RANGE, None)
 
 
 class _UsedPages:

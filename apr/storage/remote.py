@@ -7,7 +7,7 @@ import posixpath
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 from urllib.parse import quote, urlsplit
 
@@ -15,6 +15,8 @@ from apr import _kernels
 from apr.constants import ALIGNMENT, MIB
 from apr.errors import needs_extra
 from apr.storage.base import Storage
+from apr.storage.pinned import PinnedFile
+from apr.storage.watch import note_read
 
 _REQUEST_SIZE = 16 * MIB
 _REPLIES_KEPT = 4
@@ -34,16 +36,23 @@ class FileObject(Storage):
         self.size = file.tell()
         self._file = file
         self._lock = threading.Lock()
+        with suppress(AttributeError, OSError):  # It may have no descriptor.
+            self.pinned = PinnedFile(self.name, os.fstat(file.fileno()))
+            self.pinned.fstat = lambda: os.fstat(file.fileno())
+
+    def watch(self) -> None:
+        if self.pinned:
+            note_read(self.pinned)
 
     def _fill(self, offset: int, out: memoryview) -> None:
         with self._lock:
             self._file.seek(offset)
-            while len(out):
-                data = self._file.read(len(out))
-                if not data:
-                    raise OSError(errno.EIO, f"it ended before its {self.size:,} bytes", self.name)
+            while len(out) and (data := self._file.read(len(out))):
                 out[: len(data)] = data
                 out = out[len(data) :]
+        self.watch()
+        if len(out):
+            raise OSError(errno.EIO, f"it ended before its {self.size:,} bytes", self.name)
 
 
 class _Replies:

@@ -11,7 +11,8 @@ from typing import Self
 
 from apr.constants import GIB, MIB
 from apr.storage.base import Bytes
-from apr.storage.staging import create_staging, errors_naming, inherit_access, sync_folder
+from apr.storage.output import Output
+from apr.storage.staging import create_staging, errors_naming, inherit_access, sync_file, sync_folder
 
 _WRITEBACK_STEP = 16 * MIB
 _SYNC_FILE_RANGE_WRITE = 2
@@ -101,7 +102,7 @@ class FileSink(Sink):
     def commit(self) -> None:
         with errors_naming(self._name), self._aborting_on_error():
             if self._sync:
-                os.fsync(self._descriptor)
+                sync_file(self._descriptor)
             self._close()
 
     def abort(self) -> None:
@@ -123,28 +124,34 @@ class FileSink(Sink):
 
 
 class AtomicFile(FileSink):
-    """Replaces `path` on commit. Until then, and after any failure, the old file is untouched."""
+    """Replaces its destination on commit. Until then, and after any failure, the old file is untouched."""
 
-    def __init__(self, path: str, *, sync: bool) -> None:
-        self._target = os.path.realpath(path)  # Write through a link, as open() does.
-        with errors_naming(path):
-            self._old = _replaced_file(self._target)
-            self._staging = create_staging(self._target, mode=0o600 if self._old else 0o666)
+    def __init__(self, destination: str | Output, *, sync: bool) -> None:
+        self._output = output = Output(destination) if isinstance(destination, str) else destination
+        with errors_naming(output.name):
+            self._old = _replaced_file(output.path)
+            output.check_replaceable([output.path])
+            self._staging = create_staging(output.path, mode=0o600 if self._old else 0o666)
         # A descriptor of its own, so that an error on closing shows while the staging file is still locked.
-        super().__init__(os.dup(self._staging.descriptor), path, sync=sync)
+        super().__init__(os.dup(self._staging.descriptor), output.name, sync=sync)
 
     @property
     def temporary_path(self) -> str:
         return self._staging.path
 
     def commit(self) -> None:
-        with errors_naming(self._name), self._aborting_on_error():
-            if self._old:
-                inherit_access(self._descriptor, self._old)
+        output = self._output
+        with self._aborting_on_error():
+            with errors_naming(self._name):
+                if old := _replaced_file(output.path) or self._old:
+                    inherit_access(self._descriptor, old)
             super().commit()
-            self._staging.move_to(self._target)
-            if self._sync:
-                sync_folder(os.path.dirname(self._target))
+            with output.committing(), errors_naming(self._name):
+                output.check_replaceable([output.path])
+                output.move_in(self._staging.path, output.path)
+                if self._sync:
+                    sync_folder(os.path.dirname(output.path))
+        self._staging.discard()
 
     def abort(self) -> None:
         super().abort()
@@ -163,8 +170,8 @@ def _replaced_file(path: str) -> os.stat_result | None:
     return status
 
 
-Destination = str | Sink
+Destination = Output | Sink
 
 
 def open_sink(destination: Destination, *, sync: bool) -> Sink:
-    return AtomicFile(destination, sync=sync) if isinstance(destination, str) else destination
+    return AtomicFile(destination, sync=sync) if isinstance(destination, Output) else destination

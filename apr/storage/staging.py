@@ -1,7 +1,7 @@
-"""Temporary files and folders beside a destination, which the next run clears if this one is killed.
+"""Temporary files and folders beside a destination, which the next run removes if this one is killed.
 
-They have predictable names, so finding them needs no listing of a large folder. A writer locks its own
-while it lives; one that nobody has locked is litter.
+They have predictable names, so finding them needs no listing of a large folder. A writer keeps its own
+locked, so one that nobody has locked is stale. A folder cannot be locked on NFS, so it has a lock file.
 """
 
 import errno
@@ -13,8 +13,11 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_SLOTS_ALWAYS_SWEPT = 4
-_LONGEST_STEM = 200  # of the 255 bytes that a name may have
+from apr.storage.locks import LOCK_SUFFIX, hidden_name, is_at
+
+_SLOTS_ALWAYS_CHECKED = 4
+_LOCK_FILE, _CONTENTS = "lock", "files"  # the entries of a staging folder
+_NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 
 
 @contextmanager
@@ -29,32 +32,32 @@ def errors_naming(path: str, *, only_within: str | None = None) -> Iterator[None
 
 
 class Staging:
-    """A locked temporary file or folder. It is removed unless it is moved into place."""
+    """A locked temporary file or folder at `path`. `discard` removes it, unless it has been moved."""
 
-    def __init__(self, path: str, descriptor: int) -> None:
-        self.path = path
+    def __init__(self, slot: str, descriptor: int, *, folder: bool) -> None:
+        self.path = os.path.join(slot, _CONTENTS) if folder else slot
         self.descriptor = descriptor
-        self.discard = weakref.finalize(self, _give_up, path, descriptor, os.getpid())
-
-    def move_to(self, destination: str) -> None:
-        os.replace(self.path, destination)
-        self.discard()
+        self.discard = weakref.finalize(self, _remove, slot, descriptor, folder, os.getpid())
 
 
 def create_staging(destination: str, *, folder: bool = False, mode: int = 0o777) -> Staging:
-    """Make a temporary file or folder for `destination`, and clear those that killed writers left."""
+    """Make a temporary file or folder for `destination`, and remove those that killed writers left."""
     parent, name = os.path.split(destination)
-    stem = os.fsdecode(os.fsencode(name)[:_LONGEST_STEM].decode(errors="ignore").encode())
-    claimed = None
-    for slot in itertools.count():
-        path = os.path.join(parent, f".{stem}.{slot}.partial")
-        found = _sweep(path)
-        if claimed is None:
-            claimed = _create(path, folder, mode)
-        elif not found and slot >= _SLOTS_ALWAYS_SWEPT:
+    staging = None
+    for number in itertools.count():
+        slot = os.path.join(parent, hidden_name(name, f"{number}.partial"))
+        found = _remove_if_stale(slot)
+        if staging is None:
+            staging = _create(slot, folder, mode)
+        elif not found and number >= _SLOTS_ALWAYS_CHECKED:
             break
-    assert claimed is not None
-    return claimed
+    assert staging is not None
+    return staging
+
+
+def is_temporary(name: str) -> bool:
+    """Whether this is the name of a staging file or folder, or of a lock file."""
+    return name.startswith(".") and name.endswith((".partial", f".{LOCK_SUFFIX}"))
 
 
 def inherit_access(file: str | int, old: os.stat_result) -> None:
@@ -66,6 +69,18 @@ def inherit_access(file: str | int, old: os.stat_result) -> None:
         os.chmod(file, stat.S_IMODE(old.st_mode) & 0o777)
 
 
+def sync_file(descriptor: int) -> None:
+    """Wait until a file is on the disk. On macOS, fsync leaves it in the drive's cache."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
+
+
 def sync_folder(path: str) -> None:
     """Make renames in a folder durable, where the file system can."""
     try:
@@ -73,7 +88,7 @@ def sync_folder(path: str) -> None:
     except PermissionError:
         return
     try:
-        os.fsync(descriptor)
+        sync_file(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
@@ -81,66 +96,86 @@ def sync_folder(path: str) -> None:
         os.close(descriptor)
 
 
-def _create(path: str, folder: bool, mode: int) -> Staging | None:
+def _lock_file(slot: str, folder: bool) -> str:
+    return os.path.join(slot, _LOCK_FILE) if folder else slot
+
+
+def _create(slot: str, folder: bool, mode: int) -> Staging | None:
+    """None if the slot is taken, or if another writer removed it as stale before it could be locked."""
     made = False
     try:
         if folder:
-            os.mkdir(path, mode)
+            os.mkdir(slot, mode)
             made = True
-        descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        descriptor = os.open(_lock_file(slot, folder), _NEW_FILE, 0o666 if folder else mode)
     except OSError as error:
-        # The slot is taken, or another writer swept the new folder before it could be locked.
         if isinstance(error, FileExistsError) or (made and isinstance(error, FileNotFoundError)):
             return None
+        if made:
+            os.rmdir(slot)
         raise
+    staging = Staging(slot, descriptor, folder=folder)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    except OSError:
-        pass  # Without locks nobody sweeps, which is safe.
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ours = True
+        except OSError as error:  # Where there are no locks, nobody takes it for stale either.
+            ours = not isinstance(error, BlockingIOError)
+        if not ours or not is_at(_lock_file(slot, folder), descriptor):
+            staging.discard.detach()
+            os.close(descriptor)
+            return None
+        if folder:
+            os.mkdir(staging.path, mode)
     except BaseException:
-        _give_up(path, descriptor, os.getpid())
+        staging.discard()
         raise
-    if _still_at(path, descriptor):
-        return Staging(path, descriptor)
-    os.close(descriptor)  # Another writer swept it before the lock was taken.
-    return None
+    return staging
 
 
-def _sweep(path: str) -> bool:
-    """Remove `path` unless a live writer holds it, and tell whether it was there."""
+def _remove_if_stale(slot: str) -> bool:
+    """Remove it unless a live writer has it locked, and tell whether it was there."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        folder = stat.S_ISDIR(os.lstat(slot).st_mode)
     except OSError:
-        return os.path.lexists(path)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
-    else:
-        _give_up(path, descriptor, os.getpid())
+        return False
+    path, flags = _lock_file(slot, folder), os.O_NOFOLLOW | os.O_NONBLOCK
+    with suppress(OSError):
+        try:
+            descriptor = os.open(path, flags | os.O_RDWR | os.O_CREAT * folder, 0o666)
+        except PermissionError:  # It already has the mode of the read-only file that it was to replace.
+            descriptor = os.open(path, flags | os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(descriptor)
+        else:
+            _remove(slot, descriptor, folder, os.getpid())
     return True
 
 
-def _still_at(path: str, descriptor: int) -> bool:
-    try:
-        return os.path.samestat(os.lstat(path), os.fstat(descriptor))
-    except FileNotFoundError:
-        return False
-
-
-def _give_up(path: str, descriptor: int, owner: int) -> None:
+def _remove(slot: str, descriptor: int, folder: bool, owner: int) -> None:
+    """Remove a staging file or folder, its lock last. A forked child leaves it to its parent."""
+    ours = False
     with suppress(OSError):
-        if os.getpid() == owner and _still_at(path, descriptor):
-            if stat.S_ISDIR(os.fstat(descriptor).st_mode):
-                import shutil
-
-                for _ in range(2):  # A worker that is still running may add a file meanwhile.
-                    with suppress(OSError):
-                        shutil.rmtree(path, ignore_errors=True)
-            else:
-                os.unlink(path)
+        ours = os.getpid() == owner and is_at(_lock_file(slot, folder), descriptor)
+        if ours and folder:
+            _empty(slot)
+        if ours:
+            os.unlink(_lock_file(slot, folder))
     with suppress(OSError):
         os.close(descriptor)
+    if ours and folder:
+        with suppress(OSError):
+            os.rmdir(slot)  # NFS keeps a removed file until it is closed.
+
+
+def _empty(slot: str) -> None:
+    import shutil
+
+    for _ in range(2):  # A worker that is still running may add a file meanwhile.
+        for entry in list(os.scandir(slot)):
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry, ignore_errors=True)
+            elif entry.name != _LOCK_FILE:
+                os.unlink(entry)

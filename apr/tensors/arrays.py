@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from apr.quant.arrays import dtype_of
 from apr.quant.tensor import QuantizedTensor
+from apr.storage.pages import mapped_range_of
+from apr.storage.watch import Input, note_read
 from apr.tensors.data import Data
 from apr.tensors.names import check_name
 from apr.tensors.source import Tensor
@@ -17,9 +19,13 @@ Array = NDArray[Any] | QuantizedTensor
 
 
 class ArrayData(Data):
-    """An array's elements in row-major order and little-endian, whatever its strides and byte order."""
+    """An array's elements in row-major order and little-endian, whatever its strides and byte order.
+
+    If the array maps a file, `mapping` is that file, which must not change while it is read.
+    """
 
     def __init__(self, array: NDArray[Any]) -> None:
+        self.mapping: Input | None = mapped_range_of(array)
         if array.dtype.kind != "c":  # As integers, the bits are copied and never interpreted.
             array = array.view(f"{'>' if array.dtype.byteorder == '>' else '<'}u{array.itemsize}")
         self._array = array
@@ -29,9 +35,13 @@ class ArrayData(Data):
     def view(self, start: int, stop: int) -> memoryview | None:
         if not self._array.flags.c_contiguous or not self._array.dtype.isnative:
             return None
+        if self.mapping:
+            note_read(self.mapping)
         return self._array.reshape(-1).view(np.uint8).data[start:stop].toreadonly()
 
     def read_into(self, start: int, out: memoryview) -> None:
+        if self.mapping:
+            note_read(self.mapping)
         if len(out):
             _copy_elements(
                 self._array, start // self.unit, np.frombuffer(out, self._array.dtype.newbyteorder("<"))

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from contextvars import copy_context
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from apr.constants import KIB, MIB
 from apr.quant.threads import thread_count
+from apr.storage.watch import unwatched, watching
 
 Progress = Callable[[int, int], object]
 """Called with the bytes done and the bytes in all, always on the caller's thread."""
@@ -35,7 +37,7 @@ class Job:
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be a function of (bytes done, bytes in all), not {progress!r}")
         self.threads = thread_count(threads)
-        self.progress = progress
+        self.progress = progress and unwatched(progress)
 
     def part(self, done: int, total: int) -> "Job":
         """A job whose progress counts as a part of this one's, after `done` bytes."""
@@ -52,8 +54,21 @@ class Job:
         """Call `work` on every task, and `on_result` on each result, serially and in the tasks' order.
 
         `total` is the tasks' size in bytes. Of several errors, that of the earliest task is raised, so the
-        thread count does not change it. No thread outlives the call.
+        thread count does not change it. No thread outlives the call. It is an error if a file that the
+        tasks read has changed since it was opened.
         """
+        with watching():
+            self._run(tasks, total, work, on_result)
+        if self.progress:
+            self.progress(total, total)
+
+    def _run(
+        self,
+        tasks: Iterable[Task],
+        total: int,
+        work: Callable[[Task], Result],
+        on_result: Callable[[Task, Result], None] | None,
+    ) -> None:
         count = max(1, min(self.threads, total // _BYTES_WORTH_A_THREAD))
         batch_size = 0 if on_result else min(_BATCH_SIZE, total // (4 * count))
         run = _Scheduler(tasks, work, on_result, count * _RESULTS_WAITING_PER_THREAD, batch_size)
@@ -61,7 +76,7 @@ class Job:
         workers = []
         try:
             for _ in range(count - 1):
-                worker = threading.Thread(target=run.loop, name="apr")
+                worker = threading.Thread(target=copy_context().run, args=[run.loop], name="apr")
                 worker.start()
                 workers.append(worker)
             # The caller works too, so it sees Ctrl-C within one chunk.
@@ -75,8 +90,6 @@ class Job:
                 raise run.errors[min(run.errors)]
             finally:
                 run.errors.clear()
-        if report:
-            report(total, total)
 
 
 class _Scheduler(Generic[Result]):

@@ -11,6 +11,7 @@ from apr.errors import located
 from apr.quant.arrays import numpy_dtype
 from apr.quant.tensor import QuantizedTensor
 from apr.storage.pages import allocate
+from apr.storage.watch import watching
 from apr.tensors.arrays import Array
 from apr.tensors.data import Data
 from apr.tensors.job import Job, Task
@@ -73,6 +74,7 @@ def _is_unquantized(tensor: Tensor) -> bool:
     return tensor.dtype in DTYPES and not DTYPES[tensor.dtype].quantized
 
 
+@watching()
 def read_arrays(requests: Sequence[ArrayRequest], job: Job, *, mapped: bool, writable: bool) -> list[Array]:
     """The arrays, with checksums verified. If `mapped`, they are views of the file where possible."""
     views = [_view(request) if mapped else None for request in requests]

@@ -10,7 +10,9 @@ from apr.dtypes import DTYPES, DType
 from apr.errors import DecryptionError, FormatError, LimitError, UnsupportedError, check_limit
 from apr.metadata.core import Metadata
 from apr.storage.base import Storage
+from apr.storage.pinned import PinnedFile
 from apr.storage.scratch import Scratch
+from apr.storage.watch import watching
 from apr.tensors.data import Data
 from apr.tensors.info import Envelope, ModelInfo, TensorInfo
 from apr.tensors.job import Job, Task
@@ -72,6 +74,14 @@ class Source:
         if self.value is not None:
             yield self.value
 
+    def local_files(self) -> list[PinnedFile]:
+        return [storage.pinned for storage in self.storages if storage.pinned]
+
+    def watch(self) -> None:
+        """Have the current `watching` block check all its files, even those that were read on opening."""
+        for storage in self.storages:
+            storage.watch()
+
     def noting(self, *notes: str) -> "Source":
         return replace(self, notes=[*self.notes, *notes])
 
@@ -93,8 +103,10 @@ class Source:
                 f"{limit:,}. If you trust it, allow more with --max-size, or max_size= on opening"
             )
 
+    @watching()
     def verify(self, job: Job) -> None:
         """Check all that the format allows. Without the key, encrypted bytes are not decoded."""
+        self.watch()
         total = sum(data.size for data in self.contents())
         if not self.envelope.locked:
             self.allow_decoding(total)

@@ -1,66 +1,62 @@
-"""Removing the shards of a model that has been replaced."""
+"""Which shards the heads in a folder list, and removing those of a model that has been replaced."""
 
-import fcntl
 import os
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
+from typing import Any
 
 from apr.constants import HEADER_SIZE
 from apr.container.header_block import read_raw_header_block
-from apr.container.shards.links import parse_links
+from apr.container.shards.links import SHARD_MARK, parse_links
 from apr.errors import AprError
 from apr.metadata.values import unpack_map
 from apr.storage.local import LocalFile
+from apr.storage.output import Output, final_name
+from apr.storage.staging import is_temporary
+from apr.storage.watch import unwatched
 from apr.tensors.shards import ShardName
 
 
-def listed_shards(path: str) -> set[str] | None:
-    """The shards that the file at `path` names, or None if that cannot be told."""
+@unwatched
+def _metadata_of(path: str) -> dict[str, Any]:
+    with closing(LocalFile(path, mmap=False)) as storage:
+        header, raw = read_raw_header_block(storage)
+    return unpack_map(raw[HEADER_SIZE : HEADER_SIZE + header.metadata_size])
+
+
+def listed_shards(path: str) -> set[str]:
+    """The names of the shards that the file at `path` lists, if it is a head that can be read."""
     try:
-        with closing(LocalFile(path, mmap=False)) as storage:
-            header, header_block = read_raw_header_block(storage)
-        metadata = header_block[HEADER_SIZE : HEADER_SIZE + header.metadata_size]
-        return {link.name for link in parse_links(unpack_map(metadata).get("shards", []))}
-    except FileNotFoundError:
-        return set()
+        return {link.name for link in parse_links(_metadata_of(path).get("shards", []))}
     except (AprError, OSError):
-        return None
+        return set()
 
 
-@contextmanager
-def folder_lock(path: str) -> Iterator[None]:
-    """Keep other writers from moving or removing shards in the folder of `path`, where it can be locked."""
-    descriptor = -1
+def is_standalone(path: str) -> bool:
+    """Whether the file is a streamed model in its own right, whatever its name."""
     try:
-        with suppress(OSError):
-            descriptor = os.open(os.path.dirname(os.path.realpath(path)), os.O_RDONLY)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        with suppress(OSError):
-            os.close(descriptor)
+        return SHARD_MARK not in _metadata_of(path)
+    except (AprError, OSError):
+        return False
 
 
-def clear(path: str, known: Iterable[str]) -> None:
-    """Remove this model's shards that its head does not list: `known` and temporary ones."""
-    listed, known = listed_shards(path), set(known)
-    if listed is None:
-        return
-    folder, name = os.path.split(os.path.realpath(path))
-    with suppress(OSError):
-        for found in set(os.listdir(folder)) - listed:
-            final = re.sub(r"\.[0-9a-f]{8}(?=(\.[^.]*)?$)", "", found)
-            shard = ShardName.parse(final)
-            if shard and shard.model == name and (final != found or found in known):
-                os.unlink(os.path.join(folder, found))
+def heads_in(folder: str) -> Iterator[tuple[str, set[str]]]:
+    """The name of each head, with the names of its shards. A head can have any name."""
+    for entry in list(os.scandir(folder)):
+        if entry.is_file() and not is_temporary(entry.name) and (shards := listed_shards(entry.path)):
+            yield entry.name, shards
 
 
-@contextmanager
-def replacing(path: str) -> Iterator[None]:
-    """Around the write of a single file, which may take the place of a sharded model."""
-    old = listed_shards(path)
-    yield
-    if old:
-        with folder_lock(path):
-            clear(path, old)
+def remove_old_shards(output: Output, old: Collection[str]) -> None:
+    """Once a new file is in place: remove the `old` head's shards, and any left under a temporary name."""
+    folder, name = os.path.split(output.path)
+    with suppress(OSError):  # The new model is whole, so the write has not failed.
+        output.remove(
+            [
+                os.path.join(folder, found)
+                for found in set(os.listdir(folder)) - listed_shards(output.path)
+                if (shard := ShardName.parse(final_name(found)))
+                and shard.model == name
+                and (found in old or final_name(found) != found)
+            ]
+        )

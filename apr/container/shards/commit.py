@@ -1,88 +1,55 @@
-"""Putting finished shards and their head in place, so that a whole model is there at every moment.
-
-The old model's shards may have the names that the new ones need. So the new ones first go under temporary
-names, and one rename of the head switches models. They are then linked under their final names, which
-nothing refers to any more, and a second head names those.
-"""
+"""Putting staged shards and their head in place."""
 
 import os
-import shutil
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 from apr.container.edit import rewrite
 from apr.container.header_block import FileSettings
-from apr.container.shards.cleanup import clear, listed_shards
-from apr.container.shards.links import ShardLink, temporary_name
+from apr.container.shards.cleanup import remove_old_shards
+from apr.container.shards.links import ShardLink
 from apr.container.streamed import open_head
-from apr.container.writing import StreamedFile
 from apr.storage.local import LocalFile
-from apr.storage.sinks import AtomicFile
-from apr.storage.staging import errors_naming, inherit_access, sync_folder
+from apr.storage.output import Output
+from apr.storage.sinks import FileSink
+from apr.storage.staging import errors_naming, inherit_access
 from apr.tensors.job import Job
 from apr.tensors.options import Access
-from apr.tensors.shards import shard_name
 
 
 def commit_shards(
-    path: str,
-    staged: Sequence[tuple[str, int, str]],
-    head: Callable[[Sequence[ShardLink]], StreamedFile],
-    settings: FileSettings,
-    job: Job,
-    *,
-    sync: bool,
-) -> int:
-    """Move in the `staged` shards (path, size, digest), write their `head`, and return the model's size."""
-    folder, name = os.path.split(os.path.realpath(path))
+    output: Output, head: str, shards: Mapping[str, ShardLink], settings: FileSettings, *, sync: bool
+) -> None:
+    """`head` is the staged head, and `shards` maps the path of each staged shard to the head's link to it."""
+    places = {
+        staged: os.path.join(os.path.dirname(output.path), link.name) for staged, link in shards.items()
+    }
 
-    def places(shards: Iterable[ShardLink]) -> list[str]:
-        return [os.path.join(folder, link.name) for link in shards]
+    def stage_interim_head(rename: Callable[[str], str]) -> str:
+        path = f"{head}.interim"
+        with errors_naming(output.name):
+            links = [link._replace(name=rename(link.name)) for link in shards.values()]
+            _copy_head(head, path, links, settings, sync=sync)
+            inherit_access(path, os.stat(head))
+        return path
 
-    final = [ShardLink(shard_name(name, n, len(staged)), *shard[1:]) for n, shard in enumerate(staged, 1)]
-    old, tag = listed_shards(path) or set(), os.urandom(4).hex()
-    names_taken = any(map(os.path.lexists, places(final)))
-    first = [link._replace(name=temporary_name(link.name, tag)) for link in final] if names_taken else final
-    old_head = os.stat(path) if os.path.isfile(path) else None
-    try:
-        with errors_naming(path):
-            for (staged_path, _, _), place in zip(staged, places(first), strict=True):
-                if old_head:
-                    inherit_access(staged_path, old_head)
-                os.replace(staged_path, place)
-            if sync:
-                sync_folder(folder)
-        with AtomicFile(path, sync=sync) as sink:
-            head_size = head(first).write(sink, job).size
-        if names_taken:
-            with errors_naming(path):
-                for temporary, place in zip(places(first), places(final), strict=True):
-                    _link(temporary, place, sync=sync)
-                if sync:
-                    sync_folder(folder)
-            head_size = _relist(path, final, settings, job, sync=sync)
-    finally:
-        clear(path, old | {link.name for link in first})
-    return head_size + sum(link.size for link in final)
+    with output.committing():
+        output.check_replaceable([output.path, *places.values()])
+        if os.path.isfile(output.path):
+            old = os.stat(output.path)
+            for staged in (head, *places):
+                inherit_access(staged, old)
+        output.move_in_shards(places, (head, output.path), stage_interim_head, sync=sync)
+        remove_old_shards(output, ())
 
 
-def _link(existing: str, place: str, *, sync: bool) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(place)
-    try:
-        os.link(existing, place)
-    except OSError:  # Not every file system has hard links.
-        shutil.copy(existing, place)
-        if sync:
-            with open(place, "rb") as copy:
-                os.fsync(copy.fileno())
-
-
-def _relist(path: str, links: Sequence[ShardLink], settings: FileSettings, job: Job, *, sync: bool) -> int:
-    with closing(LocalFile(path, mmap=False)) as storage, AtomicFile(path, sync=sync) as sink:
-        header_block, file = open_head(storage, Access())
-        if settings.signer and header_block.signature:
-            header_block.signature.check(header_block.raw, [settings.signer.public_key])
-        metadata = header_block.metadata | {"shards": [link._asdict() for link in links]}
-        return rewrite(header_block, replace(file, key=settings.key), metadata, settings.signer, sink, job)
+def _copy_head(
+    head: str, path: str, links: Sequence[ShardLink], settings: FileSettings, *, sync: bool
+) -> None:
+    with closing(LocalFile(head, mmap=False)) as storage, FileSink.create(path, sync=sync) as sink:
+        block, file = open_head(storage, Access())
+        if settings.signer and block.signature:
+            block.signature.check(block.raw, [settings.signer.public_key])
+        metadata = block.metadata | {"shards": [link._asdict() for link in links]}
+        rewrite(block, replace(file, key=settings.key), metadata, settings.signer, sink, Job(1))

@@ -22,12 +22,6 @@ class ShardLink(NamedTuple):
     front: str
 
 
-def temporary_name(name: str, tag: str) -> str:
-    """The name that a shard has while the model that it replaces still uses `name`."""
-    stem, suffix = os.path.splitext(name)
-    return f"{stem}.{tag}{suffix}"
-
-
 def parse_links(listed: Any) -> list[ShardLink]:
     if not isinstance(listed, list):
         raise FormatError("its list of shards is not a list")

@@ -1,5 +1,6 @@
 """Writing a model as shards and a head, here or on an executor's workers."""
 
+import errno
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,12 @@ from apr.constants import ALIGNMENT, CHUNK_TARGET, KIB, Compression
 from apr.container.header_block import Description, FileSettings
 from apr.container.payload import Item
 from apr.container.records import digest_of
-from apr.container.shards.cleanup import folder_lock
 from apr.container.shards.commit import commit_shards
 from apr.container.shards.links import SHARD_MARK, ShardLink
 from apr.container.writing import StreamedFile, describe, items_of
 from apr.metadata.core import Metadata
+from apr.storage.local import LocalFile
+from apr.storage.output import Output
 from apr.storage.sinks import FileSink
 from apr.storage.staging import create_staging, errors_naming
 from apr.tensors.job import Job
@@ -31,7 +33,7 @@ _CHUNK_OVERHEAD = 64
 
 
 class StagedShard(NamedTuple):
-    """All that comes back from a worker."""
+    """What a worker returns."""
 
     path: str
     size: int
@@ -40,7 +42,7 @@ class StagedShard(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """All that goes to a worker: where to read each tensor and what to do to it, but no weights."""
+    """What a worker is sent: where to read each tensor and what to do to it, but no weights."""
 
     description: Description
     items: Sequence[Item]
@@ -71,6 +73,8 @@ class ShardPlan:
 
 
 class ShardedModel:
+    """A source divided into shards, ready to be sized or written."""
+
     def __init__(self, source: Source, settings: FileSettings, shard_size: int) -> None:
         self._source = source
         self._settings = settings
@@ -108,20 +112,31 @@ class ShardedModel:
         head = self._head(links).size
         return head and head + sum(sizes)
 
-    def write(self, path: str, job: Job, executor: "Executor | None", *, sync: bool) -> int:
-        self.size(path)
-        with errors_naming(path):
-            staging = create_staging(os.path.realpath(path), folder=True)
+    def write(self, output: Output, job: Job, executor: "Executor | None", *, sync: bool) -> int:
+        self.size(output.path)
+        places = [shard_name(output.path, n + 1, len(self._plans)) for n in range(len(self._plans))]
+        with errors_naming(output.name):
+            if os.path.isdir(output.path):
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+            output.check_replaceable([output.path, *places])
+            staging = create_staging(output.path, folder=True)
         try:
-            with errors_naming(path, only_within=staging.path):
+            head = os.path.join(staging.path, "head")
+            with errors_naming(output.name, only_within=staging.path):
                 if executor is None:
                     staged = self._write_here(staging.path, job, sync)
                 else:
                     staged = self._write_on(executor, staging.path, job, sync)
-            with folder_lock(path):
-                return commit_shards(path, staged, self._head, self._settings, Job(job.threads), sync=sync)
+                shards = {
+                    path: ShardLink(os.path.basename(place), size, digest)
+                    for place, (path, size, digest) in zip(places, staged, strict=True)
+                }
+                with FileSink.create(head, sync=sync) as sink:
+                    size = self._head([*shards.values()]).write(sink, Job(job.threads)).size
+            commit_shards(output, head, shards, self._settings, sync=sync)
         finally:
             staging.discard()
+        return size + sum(shard.size for shard in staged)
 
     def _write_here(self, folder: str, job: Job, sync: bool) -> list[StagedShard]:
         staged, done, total = [], 0, sum(plan.decoded_size for plan in self._plans)
@@ -131,7 +146,7 @@ class ShardedModel:
         return staged
 
     def _write_on(self, executor: "Executor", folder: str, job: Job, sync: bool) -> list[StagedShard]:
-        from concurrent.futures import as_completed
+        from concurrent.futures import CancelledError, as_completed
 
         futures, done, total = {}, 0, sum(plan.decoded_size for plan in self._plans)
         try:
@@ -143,9 +158,16 @@ class ShardedModel:
                 done += futures[future].decoded_size
                 if job.progress:
                     job.progress(done, total)
+        except CancelledError:
+            raise ConnectionError(
+                "the cluster cancelled the job, as it does when its scheduler is lost; nothing was written"
+            ) from None
         finally:
             for future in futures:
                 future.cancel()
+        for storage in self._source.storages:
+            if isinstance(storage, LocalFile):
+                storage.pinned.check_in_place()  # The workers read whatever was at its path.
         return [future.result() for future in futures]
 
 

@@ -38,7 +38,9 @@ from apr.formats.aprender.json_metadata import (
 from apr.metadata.core import Metadata
 from apr.storage.base import MemoryStorage, Storage
 from apr.storage.local import LocalFile
+from apr.storage.output import Output
 from apr.storage.sinks import Destination, MemorySink, open_sink
+from apr.storage.watch import watching
 from apr.tensors.data import StoredData, in_memory
 from apr.tensors.info import Envelope
 from apr.tensors.job import Job
@@ -200,9 +202,10 @@ class Apr1Target(FlatTarget):
         return _write(self.parts(source), self.compression(source), destination, job, sync=self.options.sync)
 
 
-def edit_apr1(path: str, access: Access, metadata: Metadata) -> None:
-    """Replace the metadata of the file at `path`, with its index and data copied as they are."""
-    with located(path), closing(LocalFile(path, mmap=access.mmap)) as storage:
+@watching()
+def edit_apr1(output: Output, access: Access, metadata: Metadata) -> None:
+    """Replace the metadata of the file, with its index and data copied as they are."""
+    with located(output.name), closing(LocalFile(output.name, mmap=access.mmap)) as storage:
         source, rest = _open(storage, replace(access, check=True))
         header = _header(checked_dict(metadata, "APR1"), source)
-        _write([header, rest], source.envelope.compression, path, access.job, sync=True)
+        _write([header, rest], source.envelope.compression, output, access.job, sync=True)

@@ -6,21 +6,18 @@ from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from apr.constants import MAX_SHARDS, MAX_TABLE_SIZE, MIB
+from apr.constants import MIB
 from apr.errors import AprError, FormatError, check_limit, located
 from apr.formats.detect import opener_of
+from apr.formats.huggingface.weights import SAFETENSORS, find_weights, visible_names
 from apr.metadata.card import ModelCard
 from apr.metadata.core import Metadata
-from apr.metadata.values import parse_json
 from apr.storage.local import LocalFile
+from apr.storage.locks import wait_for_commit
 from apr.tensors.data import Data, file_data
-from apr.tensors.names import check_path
 from apr.tensors.options import Access
-from apr.tensors.shards import ShardName, unsharded
 from apr.tensors.source import Source, Tensor
-
-# In order of preference: a folder often holds the same weights in several forms.
-WEIGHTS = (("model", ".safetensors"), ("pytorch_model", ".bin"))
+from apr.text import decode_text
 
 ATTACHED = (
     "README.md",
@@ -66,8 +63,8 @@ _NAMES_SHOWN = 12
 
 def open_folder(folder: str, access: Access, model_name: str | None = None) -> Source:
     access.keys.check_protection(signed=False, encrypted=False)
-    names = sorted(os.listdir(folder))
-    weights, listed = _find_weights(folder, names)
+    wait_for_commit(os.path.join(folder, SAFETENSORS))
+    weights, listed = find_weights(folder, visible_names(folder))
     parts = [_open_part(folder, name, access, held=len(weights) == 1) for name in weights]
     tensors = _joined(dict(zip(weights, parts, strict=True)), listed)
 
@@ -86,7 +83,7 @@ def open_folder(folder: str, access: Access, model_name: str | None = None) -> S
         metadata = _with_card(metadata, files.get("README.md"))
     except AprError as error:
         notes.append(f"README.md is attached, but gave no model card: {error}")
-    return Source(
+    source = Source(
         name=folder,
         format="huggingface",
         tensors=tensors,
@@ -95,56 +92,11 @@ def open_folder(folder: str, access: Access, model_name: str | None = None) -> S
         storages=[*(storage for part in parts for storage in part.storages), *attached.values()],
         notes=notes,
     )
-
-
-def _find_weights(folder: str, names: list[str]) -> tuple[list[str], dict[str, str]]:
-    """The files of weights, and which of them an index expects each tensor in."""
-    others = {unsharded(name) for name in names if name.endswith(".safetensors")}
-    only_other = [os.path.splitext(others.pop())] if len(others) == 1 else []
-    for stem, suffix in (*WEIGHTS, *only_other):
-        if stem + suffix in names:
-            return [stem + suffix], {}
-        listed = _read_index(folder, index) if (index := f"{stem}{suffix}.index.json") in names else {}
-        shards = sorted(set(listed.values())) or _numbered_shards(names, stem + suffix)
-        check_limit("the number of shards", len(shards), MAX_SHARDS)
-        if missing := [name for name in shards if not os.path.exists(os.path.join(folder, name))]:
-            raise FormatError(
-                f"{len(missing)} of its {len(shards)} shards are missing: "
-                f"{', '.join(missing[:5])}. Download them"
-            )
-        if shards:
-            return shards, listed
-    models = [
-        name for name in names if name.endswith((".safetensors", ".apr", ".gguf", ".pt", ".pth", ".npz"))
-    ]
-    advice = f"name one of its files, such as {models[0]}" if models else "is it the right folder?"
-    raise FormatError(f"the folder has no model.safetensors or pytorch_model.bin; {advice}")
-
-
-def _numbered_shards(names: list[str], model: str) -> list[str]:
-    """All the shards that the names of those present imply."""
-    shards = [shard for name in names if (shard := ShardName.parse(name, any_width=True))]
-    series = {shard._replace(number=0) for shard in shards if shard.model == model}
-    if len(series) > 1:
-        raise FormatError(f"it mixes shards of several models named {model}; remove the stale ones")
-    if not series:
-        return []
-    zeroth = series.pop()
-    check_limit("the number of shards", zeroth.total, MAX_SHARDS)
-    return [zeroth.sibling(number) for number in range(0 if zeroth in shards else 1, zeroth.total + 1)]
-
-
-def _read_index(folder: str, name: str) -> dict[str, str]:
-    storage = LocalFile(os.path.join(folder, name), mmap=False)
-    check_limit(f"the size in bytes of {name}", storage.size, MAX_TABLE_SIZE)
-    index = parse_json(storage.read(0, storage.size), name, unique_keys=True)
-    listed = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(listed, dict) or not all(isinstance(shard, str) for shard in listed.values()):
-        raise FormatError(f"{name} has no weight_map from tensors to files")
-    with located(name):
-        for shard in set(listed.values()):
-            check_path(shard)
-    return listed
+    # If a writer began to replace the model meanwhile, these files may be of two versions.
+    wait_for_commit(os.path.join(folder, SAFETENSORS))
+    for file in source.local_files():
+        file.check_in_place()
+    return source
 
 
 def _open_part(folder: str, name: str, access: Access, *, held: bool) -> Source:
@@ -168,7 +120,7 @@ def _joined(parts: dict[str, Source], listed: dict[str, str]) -> dict[str, Tenso
 
 
 def attachable(folder: str) -> tuple[list[str], list[str]]:
-    """The folder's files that go with a model, and the others at its top that are not hidden."""
+    """The folder's files that go with a model, and the others at its top. Hidden files are in neither."""
     paths = []
     for entry in os.scandir(folder):
         if entry.is_dir():
@@ -176,8 +128,9 @@ def attachable(folder: str) -> tuple[list[str], list[str]]:
                 paths += [f"{entry.name}/{inner.name}" for inner in os.scandir(entry) if inner.is_file()]
         else:
             paths.append(entry.name)
+    paths = [path for path in paths if not os.path.basename(path).startswith(".")]
     taken = [path for path in sorted(paths) if any(fnmatchcase(path, pattern) for pattern in ATTACHED)]
-    return taken, [path for path in {*paths} - {*taken} if "/" not in path and not path.startswith(".")]
+    return taken, [path for path in {*paths} - {*taken} if "/" not in path]
 
 
 def _name_of(folder: str) -> str:
@@ -191,6 +144,6 @@ def _with_card(metadata: Metadata, readme: Data | None) -> Metadata:
     if readme is None:
         return metadata
     check_limit("its size in bytes", readme.size, _LARGEST_README)
-    text = readme.read().decode("utf-8-sig", errors="replace")
+    text = decode_text(readme.read(), "it")
     model_id = metadata.model_card.model_id if metadata.model_card else metadata.model_name
     return replace(metadata, model_card=ModelCard.from_huggingface(text, model_id or ""))

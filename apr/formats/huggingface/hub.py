@@ -6,7 +6,8 @@ import os
 import re
 
 from apr.errors import FormatError, needs_extra
-from apr.formats.huggingface.folder import ATTACHED, WEIGHTS
+from apr.formats.huggingface.folder import ATTACHED
+from apr.formats.huggingface.weights import WEIGHTS
 from apr.tensors.shards import shard_glob, unsharded
 
 _ADDRESS = re.compile(
@@ -29,7 +30,7 @@ def fetch(address: str) -> tuple[str, str]:
             patterns = [glob.escape(file), shard_glob(unsharded(file))]
             folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
             return os.path.join(folder, file), repo
-        for stem, suffix in WEIGHTS:
+        for stem, suffix in map(os.path.splitext, WEIGHTS):
             weights = [f"{stem}{suffix}", f"{stem}{suffix}.index.json", shard_glob(stem + suffix)]
             folder = huggingface_hub.snapshot_download(
                 repo, revision=revision, allow_patterns=[*ATTACHED, *weights]

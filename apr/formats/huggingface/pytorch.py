@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from apr.dtypes import BY_NUMPY_NAME
@@ -12,9 +13,10 @@ from apr.errors import FormatError, UnsupportedError, needs_extra
 from apr.quant.arrays import numpy_dtype
 from apr.storage.base import Storage, StorageFile
 from apr.storage.local import LocalFile
-from apr.tensors.arrays import tensors_of
+from apr.storage.pinned import MappedRange, PinnedFile
+from apr.tensors.arrays import ArrayData, tensors_of
 from apr.tensors.options import Access
-from apr.tensors.source import Source
+from apr.tensors.source import Source, Tensor
 
 if TYPE_CHECKING:
     import torch
@@ -80,10 +82,23 @@ def open_checkpoint(storage: Storage, access: Access) -> Source:
         tensors = tensors_of(arrays)
     except (TypeError, ValueError, RecursionError) as error:
         raise UnsupportedError(str(error)) from None
+    if mapped and storage.pinned:
+        _watch_mapping(storage.pinned, arrays, tensors)
     notes = (
         [f"left out of the checkpoint, as not the model's tensors: {', '.join(left_out)}"] if left_out else []
     )
     return Source(name=storage.name, format="pytorch", tensors=tensors, storages=[storage], notes=notes)
+
+
+def _watch_mapping(
+    file: PinnedFile, arrays: Mapping[str, NDArray[Any]], tensors: Mapping[str, Tensor]
+) -> None:
+    """torch has opened the file by its name and mapped it, so its tensors are tied to the file here."""
+    file.check_in_place()
+    for name, array in arrays.items():
+        if isinstance(data := tensors[name].data, ArrayData):
+            start, stop = byte_bounds(array)
+            data.mapping = MappedRange(file, start, stop - start)
 
 
 def _flattened(value: object, name: str) -> Iterator[tuple[str, object]]:

@@ -3,12 +3,14 @@
 import errno
 import json
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from apr.errors import UnsupportedError
 from apr.formats.huggingface.folder import attachable
 from apr.formats.huggingface.safetensors import SAFETENSORS_TYPES, header_notes, safetensors_parts, strings_of
+from apr.formats.huggingface.weights import SAFETENSORS, index_of, indexed_shards
+from apr.storage.output import Output, final_name
 from apr.storage.sinks import Destination, FileSink
 from apr.storage.staging import create_staging, errors_naming, inherit_access, sync_folder
 from apr.tensors.data import in_memory
@@ -18,8 +20,7 @@ from apr.tensors.shards import shard_name, split_into_shards, unsharded
 from apr.tensors.source import Source
 from apr.tensors.target import Naming, Part, Target, size_of, write_parts
 
-_WEIGHTS = "model.safetensors"
-_INDEX = f"{_WEIGHTS}.index.json"
+_INDEX = index_of(SAFETENSORS)
 
 
 class FolderTarget(Target):
@@ -38,7 +39,7 @@ class FolderTarget(Target):
         return replace(source, files=files, notes=notes)
 
     def _contents(self, source: Source) -> dict[str, Sequence[Part]]:
-        if clash := next(filter(_is_weights, source.files), None):
+        if clash := next((path for path in source.files if _is_weights(path.lower())), None):
             raise UnsupportedError(
                 f"{source.name}: the attached file {clash!r} would be taken for the weights"
             )
@@ -53,8 +54,8 @@ class FolderTarget(Target):
         size = self.options.shard_size
         shards = [tensors] if size is None else split_into_shards(tensors, size, lambda _, t: t.data.size)
         if len(shards) == 1:
-            return {_WEIGHTS: safetensors_parts(tensors, strings)}
-        named = {shard_name(_WEIGHTS, n, len(shards)): shard for n, shard in enumerate(shards, 1)}
+            return {SAFETENSORS: safetensors_parts(tensors, strings)}
+        named = {shard_name(SAFETENSORS, n, len(shards)): shard for n, shard in enumerate(shards, 1)}
         index = {
             "metadata": {"total_size": sum(tensor.data.size for tensor in tensors.values())},
             "weight_map": {name: file for file, shard in named.items() for name in shard},
@@ -68,41 +69,40 @@ class FolderTarget(Target):
         return sum(map(size_of, self._contents(source).values()))
 
     def write(self, source: Source, destination: Destination, job: Job) -> int:
-        assert isinstance(destination, str)
-        contents = self._contents(source)
+        assert isinstance(destination, Output)
+        contents, folder, sync = self._contents(source), destination.path, self.options.sync
         total, done = sum(map(size_of, contents.values())), 0
-        folder = os.path.realpath(destination)
         exists = os.path.exists(folder)
-        with errors_naming(destination):
+        with errors_naming(destination.name):
             if exists:
-                _check_room(folder, contents)
+                _check_folder(destination, contents)
             # Inside a folder that exists, since it may be a mount point or its parent read-only.
             staging = create_staging(os.path.join(folder, "model") if exists else folder, folder=True)
         try:
-            with errors_naming(destination, only_within=staging.path):
+            with errors_naming(destination.name, only_within=staging.path):
                 for path, parts in contents.items():
                     staged = os.path.join(staging.path, path)
                     os.makedirs(os.path.dirname(staged), exist_ok=True)
-                    with FileSink.create(staged, sync=self.options.sync) as sink:
+                    with FileSink.create(staged, sync=sync) as sink:
                         done += write_parts(parts, sink, job.part(done, total))
-            with errors_naming(destination):
-                if exists:
-                    _move_in(staging.path, folder, contents)
-                else:
-                    staging.move_to(folder)
-                if self.options.sync:
-                    sync_folder(folder)
-                    sync_folder(os.path.dirname(folder))
+            if exists or not _create_folder(destination, staging.path, sync=sync):
+                with (
+                    destination.committing(os.path.join(folder, SAFETENSORS)),
+                    errors_naming(destination.name),
+                ):
+                    _replace_model(destination, staging.path, contents, sync=sync)
         finally:
             staging.discard()
         return total
 
 
 def _is_weights(name: str) -> bool:
-    return unsharded(name.lower()) in (_WEIGHTS, _INDEX)
+    return name == _INDEX or unsharded(final_name(name)) == SAFETENSORS
 
 
-def _check_room(folder: str, paths: Iterable[str]) -> None:
+def _check_folder(output: Output, paths: Collection[str]) -> list[str]:
+    """Raise unless these files can go into the folder. Returns the old weights that would be left over."""
+    folder = output.path
     if not os.path.isdir(folder):
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
     for path in paths:
@@ -112,16 +112,58 @@ def _check_room(folder: str, paths: Iterable[str]) -> None:
             raise OSError(errno.ELOOP, f"{path!r} would be written through a link, outside the folder")
         if os.path.isdir(place) or os.path.isfile(parent):
             raise FileExistsError(errno.EEXIST, f"{path!r} collides with what is in the folder")
+    indexed = {name for name in indexed_shards(folder, _INDEX) if name.endswith(".safetensors")}
+    old = [
+        name for name in os.listdir(folder) if (_is_weights(name) or name in indexed) and name not in paths
+    ]
+    leftovers = [os.path.join(folder, name) for name in old]
+    # An old model.safetensors cannot stay, since it would be loaded in place of new shards.
+    output.check_replaceable([os.path.join(folder, path) for path in {*paths, SAFETENSORS}], leftovers)
+    return leftovers
 
 
-def _move_in(staging: str, folder: str, paths: Collection[str]) -> None:
+def _create_folder(output: Output, staged: str, *, sync: bool) -> bool:
+    """Rename the staged folder into place. False if another writer has made the folder meanwhile."""
+    with output.committing(), errors_naming(output.name):
+        if sync:
+            sync_folder(staged)
+        try:
+            os.replace(staged, output.path)
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                return False
+            raise
+        if sync:
+            sync_folder(os.path.dirname(output.path))
+    return True
+
+
+def _replace_model(output: Output, staging: str, paths: Collection[str], *, sync: bool) -> None:
     """Replace the model in a folder that exists, and leave whatever else is there."""
-    for path in paths:
-        place = os.path.join(folder, path)
+    leftovers = _check_folder(output, paths)
+    moves = {path: (os.path.join(staging, path), os.path.join(output.path, path)) for path in paths}
+    for staged, place in moves.values():
         os.makedirs(os.path.dirname(place), exist_ok=True)
         if os.path.isfile(place):
-            inherit_access(os.path.join(staging, path), os.stat(place))
-        os.replace(os.path.join(staging, path), place)
-    for name in os.listdir(folder):
-        if _is_weights(name) and name not in paths:  # They would be loaded in place of the new ones.
-            os.unlink(os.path.join(folder, name))
+            inherit_access(staged, os.stat(place))
+
+    def stage_interim_index(rename: Callable[[str], str]) -> str:
+        with open(index[0], "rb") as file:
+            content = json.load(file)
+        content["weight_map"] = {name: rename(shard) for name, shard in content["weight_map"].items()}
+        path = os.path.join(staging, rename(_INDEX))
+        with FileSink.create(path, sync=sync) as sink:
+            sink.write_at(0, json.dumps(content).encode())
+        return path
+
+    if _INDEX in moves:
+        index = moves.pop(_INDEX)
+        shards = dict(moves.pop(path) for path in paths if path in moves and _is_weights(path))
+        output.move_in_shards(shards, index, stage_interim_index, sync=sync)
+    else:
+        output.move_in(*moves.pop(SAFETENSORS))
+    for staged, place in moves.values():
+        output.move_in(staged, place)
+    output.remove(leftovers)
+    if sync:
+        sync_folder(output.path)

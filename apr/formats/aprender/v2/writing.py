@@ -15,8 +15,10 @@ from apr.formats.aprender.v2.reading import read_file, source_of
 from apr.formats.aprender.v2.types import CODES
 from apr.metadata.core import Metadata
 from apr.storage.local import LocalFile
+from apr.storage.output import Output
 from apr.storage.pages import round_up
 from apr.storage.sinks import AtomicFile
+from apr.storage.watch import watching
 from apr.tensors.options import Access
 from apr.tensors.source import Source
 from apr.tensors.target import FlatTarget, Naming, Part, Storable, write_parts
@@ -65,9 +67,10 @@ class V2Target(FlatTarget):
         return [header.pack() + _padded(metadata) + index, *data]
 
 
-def edit_v2(path: str, access: Access, metadata: Metadata) -> None:
-    """Replace the metadata of the file at `path`, with its index and data copied as they are."""
-    with located(path), closing(LocalFile(path, mmap=access.mmap)) as storage:
+@watching()
+def edit_v2(output: Output, access: Access, metadata: Metadata) -> None:
+    """Replace the metadata of the file, with its index and data copied as they are."""
+    with located(output.name), closing(LocalFile(output.name, mmap=access.mmap)) as storage:
         file = read_file(storage, replace(access, check=True))
         old, source = file.header, source_of(file, storage)
         same_type = metadata.custom.get("model_type") == source.metadata.custom.get("model_type")
@@ -77,5 +80,5 @@ def edit_v2(path: str, access: Access, metadata: Metadata) -> None:
         rest = CheckedData(file.checksum, old.index_offset, file.end - old.index_offset)
         # Missing checksums stay missing: they mark a file from the engine, whose type codes differ.
         parts: list[Part] = [header.pack(with_crc=bool(old.crc)) + _padded(text), rest]
-        with AtomicFile(path, sync=True) as sink:
+        with AtomicFile(output, sync=True) as sink:
             write_parts(parts, sink, access.job, end_with_crc=file.has_footer)

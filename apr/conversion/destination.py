@@ -1,0 +1,100 @@
+"""The destination of a conversion: which of the files there may go, and which must stay."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from apr.storage.output import Output
+from apr.storage.pinned import PinnedFile
+from apr.storage.sinks import Destination
+from apr.storage.watch import inputs_read
+from apr.tensors.shards import ShardName
+from apr.tensors.source import Source
+
+_PART_OF_SOURCE = "is a part of the source"
+
+
+class ModelOutput(Output):
+    """Replaces one model, with its shards. It harms neither another model nor the source.
+
+    The exception is a model that is converted onto itself, which is then an edit: it is replaced as a
+    whole, unless someone else has changed it meanwhile.
+    """
+
+    def __init__(self, name: str, kind: str, source: Source, replace: bool = True) -> None:
+        super().__init__(name, replace=replace)
+        self._kind = kind
+        files = source.local_files()
+        self._source_paths: set[str] = set()
+        if files and self._is_model_of(source, files):
+            self.based_on = [file for file in files if file.is_in_place()]
+        else:
+            self._source_paths = {path for file in files for path in _both_ends(file.path)}
+
+    def _is_model_of(self, source: Source, files: Sequence[PinnedFile]) -> bool:
+        first = files[0].path
+        if source.format == "huggingface":
+            return self.path in map(os.path.realpath, (source.name, os.path.dirname(first)))
+        if self._kind == "folder":
+            return len(files) == 1 and os.path.join(self.path, "model.safetensors") in _both_ends(first)
+        return self.path == os.path.realpath(first)
+
+    def check_replaceable(self, paths: Collection[str], removing: Collection[str] = ()) -> None:
+        if parts := self._source_paths.intersection([*paths, *removing]):
+            raise self.refusal(min(parts), _PART_OF_SOURCE)
+        if self.path in paths and not self.based_on and os.path.exists(self.path):
+            others = (read for read in inputs_read() if isinstance(read, PinnedFile) and read.is_in_place())
+            if any(os.path.realpath(file.path) == self.path for file in others):
+                raise self.refusal(self.path, "is an input of this conversion")
+        super().check_replaceable(paths, removing)
+
+    def needed(self, paths: Collection[str]) -> Mapping[str, str]:
+        from apr.formats.multipart import parts_in_use
+
+        folders: dict[str, dict[str, str]] = {}
+        for path in paths:
+            # A link to the file is how it belongs to a model in the link's folder.
+            for known_as in {*_both_ends(os.path.abspath(self.name))} if path == self.path else {path}:
+                folder, name = os.path.split(known_as)
+                folders.setdefault(folder, {})[name] = path
+        needed = {
+            files[name]: reason
+            for folder, files in folders.items()
+            for name, reason in parts_in_use(folder, files).items()
+        }
+        if self._kind == "apr":
+            from apr.container.shards.cleanup import is_standalone
+
+            shard_names = (path for path in paths if ShardName.parse(os.path.basename(path)))
+            needed |= {
+                path: "is another model" for path in shard_names if path != self.path and is_standalone(path)
+            }
+        return needed | dict.fromkeys(self._source_paths.intersection(paths), _PART_OF_SOURCE)
+
+    @contextmanager
+    def committing(self, lock: str | None = None) -> Iterator[None]:
+        with super().committing(lock):
+            if self._kind != "apr" or not os.path.isfile(self.path):
+                yield
+                return
+            from apr.container.shards.cleanup import listed_shards, remove_old_shards
+
+            old_shards = listed_shards(self.path)
+            yield
+            if old_shards:
+                remove_old_shards(self, old_shards)
+
+
+def _both_ends(path: str) -> tuple[str, str]:
+    """Where a path's own directory entry is, and the file that it leads to if it is a link."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name), os.path.realpath(path)
+
+
+def removal_notes(output: Destination) -> list[str]:
+    """For the report: every file that the write removed."""
+    if not isinstance(output, Output) or not output.removed:
+        return []
+    folder = output.path if os.path.isdir(output.path) else os.path.dirname(output.path)
+    names = ", ".join(os.path.relpath(path, folder) for path in output.removed)
+    return [f"removed, as part of the model that was replaced: {names}"]

@@ -1,0 +1,87 @@
+"""Which files of a Hugging Face folder hold its weights."""
+
+import os
+from collections.abc import Collection
+from contextlib import closing
+
+from apr.constants import MAX_SHARDS, MAX_TABLE_SIZE
+from apr.errors import AprError, FormatError, check_limit, located
+from apr.metadata.values import parse_json
+from apr.storage.local import LocalFile
+from apr.storage.watch import unwatched
+from apr.tensors.names import check_path
+from apr.tensors.shards import ShardName, unsharded
+
+SAFETENSORS = "model.safetensors"
+# In order of preference: a folder often holds the same weights in several forms.
+WEIGHTS = (SAFETENSORS, "pytorch_model.bin")
+_INDEX = ".index.json"
+
+
+def index_of(weights: str) -> str:
+    return weights + _INDEX
+
+
+def visible_names(folder: str) -> list[str]:
+    """Hidden files, such as the `._NAME` that macOS leaves beside each file, are no part of a model."""
+    return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+
+
+def find_weights(folder: str, names: Collection[str]) -> tuple[list[str], dict[str, str]]:
+    """The files of weights, and which of them an index expects each tensor in."""
+    indexed = {name.removesuffix(_INDEX) for name in names if name.endswith(index_of(".safetensors"))}
+    others = indexed or {unsharded(name) for name in names if name.endswith(".safetensors")}
+    for weights in (*WEIGHTS, *(others if len(others) == 1 else ())):
+        if weights in names:
+            return [weights], {}
+        listed = read_index(folder, index_of(weights)) if index_of(weights) in names else {}
+        shards = sorted(set(listed.values())) or _numbered_shards(names, weights)
+        check_limit("the number of shards", len(shards), MAX_SHARDS)
+        if missing := [name for name in shards if not os.path.exists(os.path.join(folder, name))]:
+            raise FormatError(
+                f"{len(missing)} of its {len(shards)} shards are missing: "
+                f"{', '.join(missing[:5])}. Download them"
+            )
+        if shards:
+            return shards, listed
+    models = [
+        name for name in names if name.endswith((".safetensors", ".apr", ".gguf", ".pt", ".pth", ".npz"))
+    ]
+    advice = f"name one of its files, such as {models[0]}" if models else "is it the right folder?"
+    raise FormatError(f"the folder has no {' or '.join(WEIGHTS)}; {advice}")
+
+
+def _numbered_shards(names: Collection[str], weights: str) -> list[str]:
+    """All the shards that the names of those present imply."""
+    shards = [shard for name in names if (shard := ShardName.parse(name, any_width=True))]
+    series = {shard._replace(number=0) for shard in shards if shard.model == weights}
+    if len(series) > 1:
+        raise FormatError(f"it mixes shards of several models named {weights}; remove the stale ones")
+    if not series:
+        return []
+    zeroth = series.pop()
+    check_limit("the number of shards", zeroth.total, MAX_SHARDS)
+    return [zeroth.sibling(number) for number in range(0 if zeroth in shards else 1, zeroth.total + 1)]
+
+
+def read_index(folder: str, name: str) -> dict[str, str]:
+    """For each tensor, the file that holds it."""
+    with closing(LocalFile(os.path.join(folder, name), mmap=False)) as storage:
+        check_limit(f"the size in bytes of {name}", storage.size, MAX_TABLE_SIZE)
+        index = parse_json(storage.read(0, storage.size), name, unique_keys=True)
+    listed = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(listed, dict) or not all(isinstance(shard, str) for shard in listed.values()):
+        raise FormatError(f"{name} has no weight_map from tensors to files")
+    with located(name):
+        for shard in set(listed.values()):
+            check_path(shard)
+    return listed
+
+
+@unwatched
+def indexed_shards(folder: str, name: str) -> set[str]:
+    """The files that an index lists, or none if it is missing or damaged."""
+    try:
+        return set(read_index(folder, name).values())
+    except (AprError, OSError):
+        return set()

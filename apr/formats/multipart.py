@@ -1,0 +1,72 @@
+"""Finding the files in a folder that are parts of a model of several files, so that no write breaks one."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
+from fnmatch import fnmatchcase
+
+from apr.errors import AprError
+from apr.storage.local import LocalFile
+from apr.storage.output import final_name
+from apr.storage.watch import unwatched
+from apr.tensors.shards import ShardName
+
+_INDEXED = (".safetensors", ".bin")
+
+
+@unwatched
+def parts_in_use(folder: str, names: Collection[str]) -> dict[str, str]:
+    """Those of these files that are needed by a file that is not among them, each with the reason."""
+    found: dict[str, str] = {}
+    with suppress(PermissionError):  # A folder may be writable but not readable.
+        for find in (_listed_by_heads, _listed_by_indexes, _numbered):
+            for name, reason in find(folder, names):
+                found.setdefault(name, reason)
+    return found
+
+
+def _listed_by_heads(folder: str, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    if any(ShardName.parse(final_name(name)) and not name.endswith(".safetensors") for name in names):
+        from apr.container.shards.cleanup import heads_in
+
+        for head, shards in heads_in(folder):
+            if head not in names:
+                yield from ((name, f"is a shard of {head}") for name in shards.intersection(names))
+
+
+def _listed_by_indexes(folder: str, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    if any(name.endswith(_INDEXED) for name in names):
+        from apr.formats.huggingface.weights import indexed_shards
+
+        for index in os.listdir(folder):
+            if fnmatchcase(index, "*.index*.json") and index not in names:
+                shards = indexed_shards(folder, index)
+                if len(shards) > 1 or len(names) > 1:  # A lone file that holds everything is no part.
+                    yield from (
+                        (name, f"is a shard that {index} lists") for name in shards.intersection(names)
+                    )
+
+
+def _numbered(folder: str, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Split GGUF files, and shards without an index, belong together by their names."""
+    parts = {name: part for name in names if (part := ShardName.parse(name, any_width=True))}
+    if not parts:
+        return
+    others = (ShardName.parse(name, any_width=True) for name in {*os.listdir(folder)}.difference(names))
+    series = {other._replace(number=0) for other in others if other}
+    for name, part in parts.items():
+        if part._replace(number=0) in series and (
+            part.suffix in _INDEXED or (part.suffix == ".gguf" and _is_split(os.path.join(folder, name)))
+        ):
+            yield name, f"is part {part.number} of a model of {part.total} files"
+
+
+def _is_split(path: str) -> bool:
+    from apr.formats.gguf.header import read_contents
+    from apr.formats.gguf.split import SPLIT_COUNT
+
+    try:
+        with closing(LocalFile(path, mmap=False)) as storage:
+            return SPLIT_COUNT in read_contents(storage).keys
+    except (AprError, OSError):
+        return False

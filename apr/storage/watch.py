@@ -1,0 +1,100 @@
+"""Making sure that the inputs of an operation did not change while it read them.
+
+Each read calls `note_read`. The enclosing `watching` block collects these inputs, and checks them when it
+ends or commits an output. So whatever a job reads is covered, without a list that could be incomplete.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_SECONDS_BETWEEN_CHECKS = 0.25  # so that a long job fails early
+
+
+class Input:
+    """Something whose identity was recorded when it was opened."""
+
+    def check_unchanged(self) -> None:
+        """Raise if the bytes read so far may not all be those of the version that was opened."""
+
+    def guard(self) -> object:
+        """An object that keeps reads from crashing the process for as long as it lives."""
+        return None
+
+
+class _Watch:
+    def __init__(self, outer: "_Watch | None") -> None:
+        self.outer = outer
+        self.inputs: dict[Input, object] = {}  # each with its guard
+        self.next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+        self.committed = False
+
+    def check(self) -> None:
+        for read in list(self.inputs):
+            read.check_unchanged()
+
+
+_current: ContextVar[_Watch | None] = ContextVar("watch", default=None)
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    """Fail if anything that the block, or the decorated function, reads has changed since it was opened."""
+    watch = _Watch(_current.get())
+    token = _current.set(watch)
+    try:
+        yield
+    except Exception:
+        if not watch.committed:
+            watch.check()  # A changed input explains a failure better than its symptom, such as a bad CRC.
+        raise
+    else:
+        if not watch.committed:
+            watch.check()
+    finally:
+        _current.reset(token)
+        watch.inputs.clear()
+
+
+def note_read(read: Input) -> None:
+    """Call this before a mapped range is touched, or after bytes were copied."""
+    watch = _current.get()
+    if watch is None:
+        read.check_unchanged()
+    elif (now := time.monotonic()) > watch.next_check:
+        watch.next_check = now + _SECONDS_BETWEEN_CHECKS
+        read.check_unchanged()
+    while watch:
+        if read not in watch.inputs:
+            watch.inputs[read] = read.guard()
+        watch = watch.outer
+
+
+def inputs_read() -> list[Input]:
+    watch = _current.get()
+    return list(watch.inputs) if watch else []
+
+
+def check_before_commit() -> None:
+    """The last check of the current block: once its output is in place, a change no longer matters."""
+    if watch := _current.get():
+        watch.check()
+        watch.committed = True
+
+
+def unwatched(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a caller's callback, whose own reads are no part of the operation that calls it."""
+
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        token = _current.set(None)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            _current.reset(token)
+
+    return call
