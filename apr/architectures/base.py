@@ -83,11 +83,14 @@ class Architecture(ABC):
                 value = (config.count if kind is int else config.number)(name, shown or self.implied(key))
             self.set_size(key, value)
 
-    def keys(self, config: Settings, files: Files) -> dict[str, Any]:
-        """The keys to write, without the prefix. It is an error if llama.cpp would not follow the config."""
+    def check_fixed(self, config: Settings) -> None:
+        """Comes before the tensors are checked, so that the error names the setting and not its tensors."""
         for name, allowed in self.fixed.items():
             if config.get(name, allowed[0]) not in allowed:
                 raise refusal(name, config.get(name), f"runs only {allowed[0]!r}")
+
+    def keys(self, config: Settings, files: Files) -> dict[str, Any]:
+        """The keys to write, without the prefix. It is an error if llama.cpp would not follow the config."""
         return {key: value for key, value in self.sizes.items() if key != VOCABULARY}
 
     @classmethod

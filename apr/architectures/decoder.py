@@ -21,7 +21,7 @@ from apr.architectures.keys import (
     Setting,
 )
 from apr.architectures.rope import DIVISORS, Rope, export_rope, restore_rope
-from apr.architectures.rule import Bias, Rule, Rules, chosen, under, weight
+from apr.architectures.rule import Bias, OneOf, Rule, Rules, chosen, under, weight
 from apr.errors import FormatError, UnsupportedError
 from apr.formats.gguf.values import Keys
 from apr.formats.huggingface.config import Files, Settings
@@ -66,6 +66,7 @@ class Decoder(Architecture):
     embedding: ClassVar[str] = "embed_tokens"
     rope_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
     notes_yarn: ClassVar[bool] = False  # whether a YaRN setting that llama.cpp ignores is only a note
+    needs_output: ClassVar[bool] = False  # whether tied embeddings must be written a second time
     permutes_heads: ClassVar[bool] = False
     norms_add_one: ClassVar[bool] = False
     head_norms: ClassVar[bool] = False  # on Q and K
@@ -81,8 +82,11 @@ class Decoder(Architecture):
     def outer_rules(self) -> Rules:
         """The tensors outside the layers. Without an output, llama.cpp uses the embeddings."""
         shape = self.sizes[VOCABULARY], self.sizes[WIDTH]
-        yield weight("output", "lm_head", shape, optional=True)
         yield weight("token_embd", self.embedding, shape)
+        if self.needs_output:
+            yield OneOf(*([weight("output", source, shape)] for source in ("lm_head", self.embedding)))
+        else:
+            yield weight("output", "lm_head", shape, optional=True)
         yield self.final_norm()
 
     def layer_prefix(self, layer: int) -> str:
@@ -172,16 +176,21 @@ class Decoder(Architecture):
         return keys
 
     def rope_keys(self, config: Settings) -> Keys:
-        ignored: list[str] = []
+        ignored: dict[str, str] = {}
         rope = export_rope(
             config, self.rope_kinds, self.sizes[HEAD], self.rotated(), self.sizes[CONTEXT], ignored
         )
-        if ignored and not self.notes_yarn:
-            raise UnsupportedError(ignored[0])
-        self.notes += ignored
+        for name, message in ignored.items():
+            self.unusual_yarn(name, message)
         if rope.divisors:
             self.vectors[DIVISORS] = rope.divisors
         return rope.keys
+
+    def unusual_yarn(self, name: str, message: str) -> None:
+        """Deal with a setting of YaRN that llama.cpp disregards in most families."""
+        if not self.notes_yarn:
+            raise UnsupportedError(message)
+        self.notes.append(message)
 
     def config(self, keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
         config = super().config(keys, tensors) | {"tie_word_embeddings": OUTPUT not in tensors}

@@ -46,8 +46,9 @@ def _frequencies(base: float, head_size: int) -> list[float]:
     return [1 / (2 * math.pi * base ** (at / head_size)) for at in range(0, head_size, 2)]
 
 
-def _yarn_attention(factor: float) -> float:
-    return 1 + 0.1 * math.log(max(factor, 1))
+def yarn_attention(factor: float, mscale: float = 1) -> float:
+    """What YaRN multiplies queries and keys by."""
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
 def rope_settings(config: Settings) -> Settings:
@@ -58,24 +59,30 @@ def rope_settings(config: Settings) -> Settings:
     return Settings(newer | older | {"rope_type": kind}, config.values)
 
 
+def with_usual_rope(config: Settings, usual: dict[str, Any]) -> Settings:
+    """For the families that scale RoPE unless the config has RoPE settings of its own."""
+    if config.section("rope_parameters") or config.section("rope_scaling"):
+        return config
+    return Settings(config.values | {"rope_parameters": usual})
+
+
 def export_rope(
-    config: Settings, kinds: Sequence[str], head_size: int, rotated: int, context: int, ignored: list[str]
+    config: Settings,
+    kinds: Sequence[str],
+    head_size: int,
+    rotated: int,
+    context: int,
+    ignored: dict[str, str],
 ) -> Rope:
-    """RoPE turns `rotated` dimensions of a head. `ignored` gathers the settings that llama.cpp disregards."""
+    """RoPE turns `rotated` dimensions of a head. `ignored` gets a message for each disregarded setting."""
     rope = rope_settings(config)
     kind = rope.get("rope_type")
     if kind not in kinds:
         raise UnsupportedError(
             f"its RoPE scaling is {kind!r:.60}, and GGUF holds only {', '.join(kinds)} for this architecture"
         )
-    followed = {
-        "partial_rotary_factor": int(head_size * rope.number("partial_rotary_factor", 1)) == rotated,
-        "mscale": rope.get("mscale") is None,
-        "mscale_all_dim": rope.get("mscale_all_dim") is None,
-    }
-    for name, is_followed in followed.items():
-        if not is_followed:
-            raise UnsupportedError(f"{CONFIG} sets {name!r}, which cannot be exported to GGUF")
+    if int(head_size * rope.number("partial_rotary_factor", 1)) != rotated:
+        raise UnsupportedError(f"{CONFIG} sets 'partial_rotary_factor', which cannot be exported to GGUF")
     base = rope.number("rope_theta", _DEFAULT_BASE)
     keys = {_BASE: typed(Kind.F32, base)}
     if kind == "llama3":
@@ -91,21 +98,25 @@ def export_rope(
     return Rope(keys, [])
 
 
-def _yarn_keys(rope: Settings, context: int, ignored: list[str]) -> Keys:
+def _yarn_keys(rope: Settings, context: int, ignored: dict[str, str]) -> Keys:
     keys = {
         "original_context_length": typed(Kind.U32, rope.count("original_max_position_embeddings", context))
     }
+    factor = rope.number("factor")
     if rope.get("attention_factor") is not None:
         attention = rope.number("attention_factor")
         keys["yarn_attn_factor"] = typed(Kind.F32, attention)
         # llama.cpp ignores that key, and multiplies YaRN's usual factor by this one.
-        keys["attn_factor"] = typed(Kind.F32, attention / _yarn_attention(rope.number("factor")))
+        keys["attn_factor"] = typed(Kind.F32, attention / yarn_attention(factor))
+    elif rope.get("mscale") and rope.get("mscale_all_dim"):
+        upper, lower = (yarn_attention(factor, rope.number(name)) for name in ("mscale", "mscale_all_dim"))
+        keys["attn_factor"] = typed(Kind.F32, upper / lower / yarn_attention(factor))
     for name, (key, usual) in _YARN.items():
         if rope.get(name) is not None:
             value = bool(rope.get(name)) if usual is True else rope.number(name)
             keys[key] = typed(Kind.BOOL if usual is True else Kind.F32, value)
             if value != usual:
-                ignored.append(
+                ignored[name] = (
                     f"YaRN's {name} is {value}, but llama.cpp uses {usual} unless it is told otherwise"
                 )
     return keys
@@ -137,7 +148,7 @@ def restore_rope(rope: Rope, head_size: int, context: int) -> dict[str, Any]:
             keys, f"{_SCALING}original_context_length", int, context
         )
         if f"{_SCALING}attn_factor" in keys:
-            scaling["attention_factor"] = lookup(keys, f"{_SCALING}attn_factor", float) * _yarn_attention(
+            scaling["attention_factor"] = lookup(keys, f"{_SCALING}attn_factor", float) * yarn_attention(
                 factor
             )
         for name, (key, usual) in _YARN.items():

@@ -36,6 +36,7 @@ def export_architecture(
 ) -> tuple[Keys, dict[str, Tensor]]:
     """The keys under the architecture's prefix, and the tensors."""
     named = weights.by_short_name(source.tensors, architecture, tied=bool(config.get("tie_word_embeddings")))
+    architecture.check_fixed(config)
     architecture.read_config(config, {name: tensor.shape for name, tensor in named.items()})
     architecture.check()
     # The tensors come first, because their shapes bound the sizes of what `keys` computes.
