@@ -23,5 +23,13 @@ FAMILIES = (
     Family("llama.Mistral", "llama", ("mistral",)),
     Family("qwen2.Qwen2", "qwen2", ("qwen2",)),
     Family("qwen3.Qwen3", "qwen3", ("qwen3",)),
+    Family("qwen35.Qwen35", "qwen35", ("qwen3_5", "qwen3_5_text")),
+    Family("qwen35moe.Qwen35Moe", "qwen35moe", ("qwen3_5_moe", "qwen3_5_moe_text")),
+    Family("gemma4.Gemma4", "gemma4", ("gemma4", "gemma4_text")),
+    Family("gemma4.Gemma4Unified", "gemma4", ("gemma4_unified", "gemma4_unified_text")),
+    Family("granite.Granite", "granite", ("granite",)),
+    Family("granitemoe.GraniteMoe", "granitemoe", ("granitemoe", "granitemoeshared")),
+    Family("granitehybrid.GraniteHybrid", "granitehybrid", ("granitemoehybrid",)),
+    Family("granitehybrid.GraniteHybrid", "granite", ("granitemoehybrid",)),  # without RoPE or Mamba
     Family("gpt2.Gpt2", "gpt2", ("gpt2",)),
 )

@@ -6,7 +6,7 @@ A family overrides the parts in which it differs.
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
-from apr.architectures.base import Architecture
+from apr.architectures.base import Architecture, refusal
 from apr.architectures.keys import (
     CONTEXT,
     HEAD,
@@ -148,11 +148,13 @@ class Decoder(Architecture):
 
     def check(self) -> None:
         super().check()
-        heads, kv_heads = self.sizes[HEADS], self.sizes.get(KV_HEADS, 1)
-        if heads % kv_heads or (self.rope_kinds and (self.rotated() % 2 or not self.rotated())):
+        self.check_heads(self.sizes[KV_HEADS], self.rotated())
+
+    def check_heads(self, kv_heads: int, rotated: int) -> None:
+        if self.sizes[HEADS] % kv_heads or rotated % 2 or not rotated:
             raise FormatError(
-                f"expected heads of an even size that share keys equally, found {heads} heads of "
-                f"{self.sizes[HEAD]} and {kv_heads} for keys"
+                f"expected heads that share keys equally and rotate an even number of dimensions, found "
+                f"{self.sizes[HEADS]} heads, {kv_heads} for keys, and {rotated} dimensions"
             )
 
     def check_heads_fill_width(self) -> None:
@@ -166,6 +168,8 @@ class Decoder(Architecture):
             )
 
     def keys(self, config: Settings, files: Files) -> dict[str, Any]:
+        if not config.flag("is_causal", True):
+            raise refusal("is_causal", False, "would run it as a causal model")
         keys = super().keys(config, files)
         if HEAD in keys:
             keys.setdefault(VALUE_HEAD, keys[HEAD])

@@ -26,6 +26,14 @@ def fused(gate_up: str, down: str, count: int, inner: int, width: int) -> list[R
     ]
 
 
+def kept_fused(gate_up: str, down: str, count: int, inner: int, width: int) -> list[Rule]:
+    """The same experts with gate and up in one tensor in GGUF too, which llama.cpp runs for some families."""
+    return [
+        tensor("ffn_gate_up_exps.weight", gate_up, (count, 2 * inner, width)),
+        tensor(f"{_DOWN}.weight", down, (count, width, inner)),
+    ]
+
+
 def routed(
     source: str,
     count: int,
@@ -34,7 +42,5 @@ def routed(
     parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> OneOf:
     """Experts in either form that transformers saves. They come back apart, which every version loads."""
-    return OneOf(
-        apart(source, parts, count, inner, width),
-        fused(f"{source}.gate_up_proj", f"{source}.down_proj", count, inner, width),
-    )
+    stacked = f"{source}.gate_up_proj", f"{source}.down_proj", count, inner, width
+    return OneOf(apart(source, parts, count, inner, width), fused(*stacked), kept_fused(*stacked))

@@ -1,6 +1,6 @@
 """Llama, and Mistral, which GGUF does not tell from it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from apr.architectures.decoder import Decoder
 from apr.architectures.keys import CONTEXT, HEAD, ROTATED
@@ -10,7 +10,7 @@ from apr.formats.huggingface.config import Settings
 class LlamaLike(Decoder):
     """The families that llama.cpp runs as it runs Llama."""
 
-    rope_kinds = (*Decoder.rope_kinds, "llama3")
+    rope_kinds: ClassVar[tuple[str, ...]] = (*Decoder.rope_kinds, "llama3")
     permutes_heads = True
     qkv_bias = output_bias = mlp_bias = "optional"
 

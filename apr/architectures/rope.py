@@ -122,6 +122,12 @@ def _yarn_keys(rope: Settings, context: int, ignored: dict[str, str]) -> Keys:
     return keys
 
 
+def rotary_factor(rotated: int, head_size: int) -> float:
+    """The partial_rotary_factor from which transformers, which rounds down, gets `rotated` back."""
+    factor = rotated / head_size
+    return factor if int(head_size * factor) == rotated else math.nextafter(factor, 1)
+
+
 def restore_rope(rope: Rope, head_size: int, context: int) -> dict[str, Any]:
     """The settings of config.json, spelled so that old and new versions of transformers read them."""
     keys = rope.keys

@@ -56,9 +56,9 @@ class Rule(NamedTuple):
 
 
 class OneOf:
-    """Ways to store the same weights. The first of which a model has a tensor applies, or else the first."""
+    """Ways to store the same weights. The first that a model has whole applies, or else the nearest."""
 
-    def __init__(self, *ways: Iterable[Rule]) -> None:
+    def __init__(self, *ways: "Rules") -> None:
         self.ways = [list(way) for way in ways]
 
 
@@ -85,20 +85,23 @@ def weight(
 
 def under(gguf: str, source: str, rules: Rules) -> Rules:
     """The rules with a prefix on each side's names."""
-
-    def prefixed(rule: Rule) -> Rule:
-        return rule._replace(gguf=gguf + rule.gguf, sources=tuple(source + name for name in rule.sources))
-
     for rule in rules:
-        yield OneOf(*(map(prefixed, way) for way in rule.ways)) if isinstance(rule, OneOf) else prefixed(rule)
+        if isinstance(rule, OneOf):
+            yield OneOf(*(under(gguf, source, way) for way in rule.ways))
+        else:
+            yield rule._replace(gguf=gguf + rule.gguf, sources=tuple(source + name for name in rule.sources))
 
 
 def chosen(rules: Rules, present: Callable[[Rule], bool]) -> Iterator[Rule]:
     """The rules that apply to a model, with one for each bias. `present` tells if it has a rule's input."""
-    for entry in rules:
-        ways = entry.ways if isinstance(entry, OneOf) else [[entry]]
-        way = ways[0] if len(ways) == 1 else next((way for way in ways if any(map(present, way))), ways[0])
-        for rule in way:
+
+    def fit(way: list[Rule]) -> tuple[bool, bool]:
+        return any(map(present, way)), all(rule.optional or present(rule) for rule in way)
+
+    for rule in rules:
+        if isinstance(rule, OneOf):
+            yield from max((list(chosen(way, present)) for way in rule.ways), key=fit)
+        else:
             yield rule
             if rule.bias != "never":
                 yield rule.bias_rule()

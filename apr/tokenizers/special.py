@@ -53,6 +53,10 @@ def write_special_tokens(folder: Folder, vocabulary: Vocabulary, templates: str)
     write_ends(vocabulary, ids, ends)
     _write_frame(folder, vocabulary, ids, frame)
     vocabulary.keys |= {key: typed(Kind.U32, ids[role]) for role, key in ID_KEYS.items() if role in ids}
+    # Gemma 4 relies on these never being sampled.
+    suppressed = _ids_in(folder.files.json("generation_config.json", dict[str, Any]).get("suppress_tokens"))
+    if suppressed := [number for number in suppressed if number < folder.rows]:
+        vocabulary.keys["suppress_tokens"] = typed(Kind.I32, suppressed)
 
 
 def _ids_in(value: object) -> list[int]:

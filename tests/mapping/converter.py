@@ -34,10 +34,18 @@ def convert(folder, destination, *options, splitting_rule=None):
         from conversion.base import TextModel
 
         recognise = (lambda *_: splitting_rule) if splitting_rule else TextModel.get_vocab_base_pre
+        find_class = convert_hf_to_gguf.get_model_class
+
+        def fresh_class(*arguments, **options):
+            """It keeps some options in the model's class, where they would outlast this run."""
+            found = find_class(*arguments, **options)
+            return type(found.__name__, (found,), {"model_arch": found.model_arch})
+
         arguments = ["", str(folder), "--outfile", str(destination), "--outtype", "f32", *options]
         with (
             mock.patch.object(sys, "argv", arguments),
             mock.patch.object(TextModel, "get_vocab_base_pre", recognise),
+            mock.patch.object(convert_hf_to_gguf, "get_model_class", fresh_class),
             mock.patch("logging.basicConfig"),
         ):
             convert_hf_to_gguf.main()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
 from functools import cached_property
 
 import numpy as np
@@ -49,8 +50,8 @@ class Subject:
 
     @cached_property
     def reference(self):
-        rule = self.tiny.tokenizer if self.tiny else None
-        return converter.convert(self.folder, self.place / "reference.gguf", splitting_rule=rule)
+        path, options = self.place / "reference.gguf", self.tiny.converter_options
+        return converter.convert(self.folder, path, *options, splitting_rule=self.tiny.tokenizer)
 
 
 def tokenizer_of(folder):
@@ -90,10 +91,14 @@ def keys_of(path):
     return {key: (value.kind.name, value.decode()) for key, value in keys.items() if key not in provenance}
 
 
+def without(names, globs):
+    return {name for name in names if not any(fnmatch(name, glob) for glob in globs)}
+
+
 def assert_same_tensors(ours, theirs, differs=()):
     with apr.open(ours) as found, apr.open(theirs) as expected:
-        assert set(found) - set(differs) == set(expected) - set(differs)
-        for name in set(expected) - set(differs):
+        assert without(found, differs) == without(expected, differs)
+        for name in without(expected, differs):
             # Powers and exponentials differ in their last bits between libraries.
             tolerance = 1e-6 if name.endswith("ssm_a") or name.startswith("rope_") else 0
             np.testing.assert_allclose(found[name], expected[name], rtol=tolerance, err_msg=name, strict=True)
@@ -113,7 +118,7 @@ def test_tensors_and_keys_equal_the_converters(subject):
     assert_same_tensors(subject.gguf, subject.reference, subject.tiny.differs)
     ours, theirs = keys_of(subject.gguf), keys_of(subject.reference)
     ours = ABSENT | ours
-    different = {key for key, value in theirs.items() if ours.get(key) != value} - set(subject.tiny.differs)
+    different = {key for key in without(theirs, subject.tiny.differs) if ours.get(key) != theirs[key]}
     assert not different, [f"{key}: {ours.get(key)!r:.80}, not {theirs[key]!r:.80}" for key in different]
 
 

@@ -25,6 +25,8 @@ def save_tokenizer(folder, rule):
     """`rule` is llama.cpp's name for a splitting rule, or "sentencepiece" or "sentencepiece-json"."""
     if rule.startswith("sentencepiece"):
         save_sentencepiece_tokenizer(folder, as_json=rule.endswith("json"))
+    elif rule == "gemma4":
+        save_gemma_tokenizer(folder)
     else:
         save_byte_level_tokenizer(folder, rule)
 
@@ -32,12 +34,13 @@ def save_tokenizer(folder, rule):
 def save_byte_level_tokenizer(folder, rule):
     import tokenizers
     from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
-    from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
+    from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer, Qwen3_5Tokenizer
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=rule != "qwen2"))
-    if rule == "qwen2":
-        qwen = Qwen2Tokenizer().backend_tokenizer
+    qwens = {"qwen2": Qwen2Tokenizer, "qwen35": Qwen3_5Tokenizer}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=rule not in qwens))
+    if rule in qwens:
+        qwen = qwens[rule]().backend_tokenizer
         tokenizer.normalizer, tokenizer.pre_tokenizer = qwen.normalizer, qwen.pre_tokenizer
     else:
         pattern = tokenizers.Regex(TEKKEN if rule == "tekken" else TikTokenConverter().pattern)
@@ -49,7 +52,7 @@ def save_byte_level_tokenizer(folder, rule):
     tokenizer.train_from_iterator([PROSE[:30000], *TEXTS * 20], trainer)
     tokenizer.add_special_tokens(["<|begin|>", "<|endoftext|>"])
     tokenizer.add_tokens(["<think>"])
-    if rule != "qwen2":
+    if rule not in qwens:
         begin = ("<|begin|>", tokenizer.token_to_id("<|begin|>"))
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             "<|begin|> $A", special_tokens=[begin]
@@ -81,3 +84,20 @@ def save_sentencepiece_tokenizer(folder, *, as_json):
     if as_json:
         AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
         (folder / "tokenizer.model").unlink()
+
+
+def save_gemma_tokenizer(folder):
+    """BPE over characters, with byte fallback and no splitting."""
+    import tokenizers
+    from transformers import GemmaTokenizer
+
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="never")
+    first = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=928, special_tokens=first, show_progress=False)
+    trained.train_from_iterator([*PROSE[:30000].split("\n"), "\n"], trainer)
+    model = json.loads(trained.to_str())["model"]
+    tokenizer = GemmaTokenizer(
+        vocab=model["vocab"], merges=list(map(tuple, model["merges"])), add_bos_token=True
+    )
+    tokenizer.save_pretrained(folder)

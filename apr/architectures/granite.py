@@ -1,0 +1,33 @@
+"""Granite's dense models: Llama with four scale factors."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from apr.architectures.decoder import Decoder
+from apr.architectures.keys import Setting
+from apr.architectures.llama import LlamaLike
+from apr.formats.gguf.values import Keys, lookup
+
+USES_ROPE = "rope.scaling.finetuned"  # For Granite, llama.cpp takes this key as the switch.
+_SCALES = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+
+
+class Granite(LlamaLike):
+    name = model_type = "granite"
+    classes: ClassVar[tuple[str, ...]] = ("GraniteForCausalLM", "GraniteModel")
+    settings: ClassVar[Mapping[str, Setting]] = {
+        **LlamaLike.settings,
+        **{key: Setting(name, float) for key, name in _SCALES.items()},
+    }
+    defaults = {**LlamaLike.defaults, **dict.fromkeys(_SCALES.values(), 1.0)}
+    rope_kinds = Decoder.rope_kinds
+    computed = ()
+
+    @classmethod
+    def restores(cls, keys: Keys) -> bool:
+        return super().restores(keys) and (cls.name == "granitemoe" or lookup(keys, USES_ROPE, bool, True))
