@@ -106,6 +106,8 @@ def _tokenizer_keys(files: Files, config: Settings, architecture: str, size: int
     check_limit("the vocabulary's size", size, _LARGEST_TOKENIZER // len('"a",'))
     exported = tokenizer_keys(files, config, architecture, size, [])
     keys = {ours: exported[name].decode() for name, ours in _TOKENIZER_KEYS.items() if name in exported}
+    if not keys.keys() & {"tokenizer.merges", "tokenizer.scores"}:
+        raise UnsupportedError("the engine tokenizes by merges or scores, and this tokenizer has neither")
     keys["tokenizer.vocab_size"] = size
     if "tokenizer.chat_template" in keys:
         keys["chat_template"] = keys["tokenizer.chat_template"]

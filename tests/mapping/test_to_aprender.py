@@ -8,6 +8,18 @@ import pytest
 import apr
 from tests.tiny import END, ROWS, TEMPLATE, TOKENS, decoder, gpt2, sentencepiece, write_folder
 
+WORDPIECE = {
+    "normalizer": {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True},
+    "pre_tokenizer": {"type": "BertPreTokenizer"},
+    "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
+    "model": {
+        "type": "WordPiece",
+        "unk_token": "[UNK]",
+        "continuing_subword_prefix": "##",
+        "vocab": {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "a": 3, "##a": 4},
+    },
+}
+
 
 @pytest.fixture
 def convert(tmp_path, path):
@@ -78,6 +90,7 @@ def test_the_callers_keys_win(convert):
     ("files", "kept", "cause"),
     [
         ({"tokenizer.json": None}, True, "tokenizer"),
+        ({"tokenizer.json": WORDPIECE, "tokenizer_config.json": None}, True, "merges or scores"),
         ({"tokenizer.json": "{"}, True, "tokenizer.json is not valid JSON"),
         ({"config.json": {"model_type": "resnet"}}, True, "gives no hidden_size"),
         ({"config.json": "{"}, False, "config.json is not valid JSON"),
