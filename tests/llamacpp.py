@@ -18,7 +18,8 @@ def load(path, *, context=512, **options):
 
     threads = {"n_threads": 1, "n_threads_batch": 1}  # More would spin, and crawl on a busy machine.
     cache = {"type_k": _F32, "type_v": _F32}
-    return closing(Llama(str(path), n_ctx=context, verbose=False, **threads, **cache, **options))
+    yarn = {"yarn_beta_fast": -1, "yarn_beta_slow": -1}  # the file's, as in llama.cpp's own programs
+    return closing(Llama(str(path), n_ctx=context, verbose=False, **threads, **cache, **yarn, **options))
 
 
 def token_ids(model, text):

@@ -32,10 +32,7 @@ OUTPUT = "output.weight"
 HF_OUTPUT = "lm_head.weight"
 
 COMPUTED_BY_LLAMA_CPP = "that llama.cpp computes itself"
-_OTHER_MODALITIES = (
-    r"(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\..*",
-    "for images or sound (convert again with --mmproj to get the vision projector)",
-)
+_OTHER_MODALITIES = r"(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\..*"
 
 
 class Decoder(Architecture):
@@ -66,6 +63,7 @@ class Decoder(Architecture):
     embedding: ClassVar[str] = "embed_tokens"
     rope_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
     notes_yarn: ClassVar[bool] = False  # whether a YaRN setting that llama.cpp ignores is only a note
+    has_projector: ClassVar[bool] = False  # whether apr converts its vision encoder too
     needs_output: ClassVar[bool] = False  # whether tied embeddings must be written a second time
     permutes_heads: ClassVar[bool] = False
     norms_add_one: ClassVar[bool] = False
@@ -135,7 +133,11 @@ class Decoder(Architecture):
         ]
 
     def left_out(self) -> dict[str, str]:
-        return dict([(r"(.*\.)?rotary_emb\.inv_freq", COMPUTED_BY_LLAMA_CPP), _OTHER_MODALITIES])
+        maker = "convert again" if self.has_projector else "run llama.cpp's converter"
+        return {
+            r"(.*\.)?rotary_emb\.inv_freq": COMPUTED_BY_LLAMA_CPP,
+            _OTHER_MODALITIES: f"for images or sound ({maker} with --mmproj to get the vision projector)",
+        }
 
     def implied(self, key: str) -> Any:
         if key == KV_HEADS:

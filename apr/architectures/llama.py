@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from apr.architectures.decoder import Decoder
 from apr.architectures.keys import CONTEXT, HEAD, ROTATED
+from apr.architectures.rule import Bias
 from apr.formats.huggingface.config import Settings
 
 
@@ -12,7 +13,9 @@ class LlamaLike(Decoder):
 
     rope_kinds: ClassVar[tuple[str, ...]] = (*Decoder.rope_kinds, "llama3")
     permutes_heads = True
-    qkv_bias = output_bias = mlp_bias = "optional"
+    qkv_bias: ClassVar[Bias] = "optional"
+    output_bias: ClassVar[Bias] = "optional"
+    mlp_bias: ClassVar[Bias] = "optional"
 
     def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:
         return self.sizes | keys | {ROTATED: self.sizes[HEAD]}  # These have a key for the vocabulary too.

@@ -64,7 +64,7 @@ class Qwen35(Decoder):
     fixed = {**Decoder.fixed, "attention_bias": (False,)}
     unprefixed = ("lm_head.", "mtp.")
     computed = ()
-    norms_add_one = head_norms = True
+    norms_add_one = head_norms = has_projector = True
     joins_projections: ClassVar[bool] = True  # those of linear attention that share their input
 
     linear: list[bool]  # by layer, without the one for multi-token prediction

@@ -10,6 +10,7 @@ from apr.formats.gguf.values import Keys, Kind, lookup, typed
 from apr.formats.huggingface.config import CONFIG, Settings
 
 DIVISORS = "rope_freqs.weight"
+ORIGINAL_CONTEXT, ATTENTION_FACTOR = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
 
 _DEFAULT_BASE = 10000.0
 _BASE, _SCALING = "rope.freq_base", "rope.scaling."

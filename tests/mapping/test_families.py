@@ -1,6 +1,7 @@
 """The proof of each family: our GGUF against llama.cpp's converter, and against transformers."""
 
 import json
+import re
 import shutil
 from fnmatch import fnmatch
 from functools import cached_property
@@ -70,7 +71,8 @@ def logits_of(folder, ids, *, no_surplus=False):
     model_class = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
     model, found = model_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not found["missing_keys"]
-    assert not (no_surplus and found["unexpected_keys"])
+    prediction_layer = f"layers.{model.config.get_text_config().num_hidden_layers}."  # It is never built.
+    assert not (no_surplus and [name for name in found["unexpected_keys"] if prediction_layer not in name])
     with torch.no_grad():
         return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()
 
@@ -143,6 +145,22 @@ def test_the_restored_folder_is_the_same_model(subject):
     assert tokenizer.decode(subject.prompt) == original.decode(subject.prompt)
     assert (tokenizer.eos_token, tokenizer.chat_template) == (original.eos_token, original.chat_template)
     assert relative_error(logits_of(restored, subject.prompt, no_surplus=True), subject.logits) < 1e-5
+
+
+def test_a_quantized_file_runs_and_comes_back(subject):
+    """Random weights magnify rounding, and may give a token other experts. A wrong model is near 1."""
+    if not subject.tiny:
+        pytest.skip("test_llama_cpp.py quantizes a real model")
+    path = subject.place / "q8_0.gguf"
+    apr.convert(subject.folder, path, quantize="q8_0", sync=False)
+    with apr.open(path) as file:
+        assert all(file[name].dtype == "Q8_0" for name in file if re.search(r"ffn_up\w*\.weight", name))
+    with llamacpp.load(path, logits_all=True) as model:
+        run = llamacpp.logits(model, subject.prompt)
+    restored = subject.place / "from-q8_0"
+    apr.convert(path, f"{restored}/", sync=False)
+    for found in (run, logits_of(restored, subject.prompt)):
+        assert np.median(list(map(relative_error, found, subject.logits))) < 0.25
 
 
 def test_counterparts_are_the_tensors_of_the_export(subject):

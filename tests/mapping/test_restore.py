@@ -93,7 +93,7 @@ def test_other_scalings(export, scaling):
         ("llama.rope.dimension_count", 4, apr.UnsupportedError, "part of each head"),
         ("llama.attention.head_count", 0, apr.FormatError, "must be positive"),
         ("llama.attention.head_count", [4, 4], apr.FormatError, "head_count"),
-        ("llama.expert_count", 8, apr.UnsupportedError, "mixture of experts"),
+        ("llama.expert_count", 8, apr.FormatError, "expert_used_count"),
         ("llama.block_count", 2, apr.FormatError, r"lacks the tensor 'blk\.1\."),
     ],
 )

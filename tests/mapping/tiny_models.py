@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from tests.mapping.published import add_prediction_layer, in_turn, old_config
 from tests.mapping.tiny_tokenizers import save_tokenizer
 
 SIZES = {
@@ -101,6 +102,31 @@ GEMMA4_VISION = {
         "position_embedding_size": 16,
     }
 }
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+SMALL_IDS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}  # The defaults are too large.
+GEMMA3 = SMALL_IDS | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 24}
+GEMMA3_ROPE = {FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e4}}
+GEMMA3_ROPE |= {SLIDING: {"rope_type": "default", "rope_theta": 500.0}}
+VISION = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+VISION = {"vision_config": VISION | {"image_size": 28, "patch_size": 14}}
+LONGROPE = {
+    "short_factor": [1, 1.1, 1.2, 1.3, 1.5, 2],
+    "long_factor": [1, 2, 3, 5, 8, 9],
+    "partial_rotary_factor": 0.75,
+}
+STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 128}
+MINISTRAL = STRETCHED | {"llama_4_scaling_beta": 0.4, "beta_fast": 8.0, "beta_slow": 2.0}
+OLMO3_ROPE = {FULL: YARN["rope_parameters"] | {"attention_factor": 1.2}, SLIDING: rope()["rope_parameters"]}
+MIXTURE = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN3_MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+GPT_OSS = MIXTURE | {"head_dim": 32, "sliding_window": 24}
+DEEPSEEK_MOE = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+DEEPSEEK_MOE |= {"n_shared_experts": 2, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
+DEEPSEEK = DEEPSEEK_MOE | {"num_key_value_heads": 4, "kv_lora_rank": 96, "q_lora_rank": 32}
+DEEPSEEK |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 24}
+GROUPS = {"n_group": 3, "topk_group": 2}
+LFM2 = {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 32}
 
 
 def published_layer_types(folder):
@@ -200,6 +226,99 @@ TINY = {
         edit=published_layer_types,
         differs=("general.architecture", "granitemoe.*"),  # The converter would switch RoPE on.
     ),
+    "gemma3": Tiny(
+        "gemma3_text",
+        "sentencepiece-gemma",
+        GEMMA3
+        | {"layer_types": [FULL, SLIDING], "final_logit_softcapping": 5.0, "rope_parameters": GEMMA3_ROPE},
+        tolerance=GELU,
+    ),
+    "gemma3-published": Tiny(
+        "gemma3",
+        "sentencepiece-gemma",
+        {
+            "num_hidden_layers": 6,
+            "sliding_window": 24,
+            "num_attention_heads": None,
+            "num_key_value_heads": None,
+        }
+        | SMALL_IDS
+        | {"rope_parameters": GEMMA3_ROPE},
+        multimodal=VISION | {"mm_tokens_per_image": 4},
+        edit=old_config(
+            *("layer_types", "head_dim", "num_attention_heads", "num_key_value_heads", "rms_norm_eps"),
+            *("query_pre_attn_scalar", "rope_theta", "max_position_embeddings"),
+        ),
+        tolerance=GELU,
+    ),
+    "phi": Tiny("phi3", "sentencepiece", SMALL_IDS | {"sliding_window": 512} | rope()),
+    "phi-longrope": Tiny(
+        "phi3",
+        "sentencepiece",
+        SMALL_IDS | TIED | {"original_max_position_embeddings": 128} | rope("longrope", **LONGROPE),
+        edit=old_config(),
+    ),
+    "phi-longrope-short": Tiny(
+        "phi3",
+        "sentencepiece",
+        SMALL_IDS
+        | {"original_max_position_embeddings": 512, "max_position_embeddings": 4096}
+        | rope("longrope", **LONGROPE),
+    ),
+    "mistral3": Tiny(
+        "mistral3",
+        "tekken",
+        {"model_type": "mistral", "head_dim": 32, "sliding_window": None} | rope(),
+        multimodal=VISION | {"tie_word_embeddings": False},
+        edit=old_config(),
+    ),
+    "ministral3": Tiny(
+        "mistral3",
+        "tekken",
+        {"model_type": "ministral3", "head_dim": 32}
+        | TIED
+        | rope("yarn", mscale=1.0, mscale_all_dim=1.0, **MINISTRAL),
+        multimodal=VISION,
+    ),
+    "ministral3-mscale": Tiny(
+        "ministral3", "tekken", {"head_dim": 16} | rope("yarn", mscale=1.5, mscale_all_dim=0.5, **MINISTRAL)
+    ),
+    "smollm3": Tiny("smollm3", "llama-bpe", SMALL_IDS | {"num_hidden_layers": 5} | YARN, edit=old_config()),
+    # The converter writes no output for tied embeddings, and llama.cpp then refuses the file.
+    "olmo2": Tiny("olmo2", "qwen2", SMALL_IDS | TIED | rope(), differs=("output.weight",)),
+    "olmo3": Tiny(
+        "olmo3",
+        "qwen2",
+        SMALL_IDS | {"sliding_window": 24, "layer_types": [SLIDING, FULL], "rope_parameters": OLMO3_ROPE},
+    ),
+    "mixtral": Tiny("mixtral", "sentencepiece", MIXTURE | rope(), edit=old_config("head_dim")),
+    "qwen3moe": Tiny("qwen3_moe", "qwen2", QWEN3_MOE | {"head_dim": 32} | rope(), edit=old_config()),
+    "qwen3moe-fused": Tiny("qwen3_moe", "qwen2", QWEN3_MOE | YARN, fused=True),
+    "gpt-oss": Tiny("gpt_oss", "qwen2", GPT_OSS | YARN, edit=old_config(experts_per_token=2)),
+    "deepseek-v2": Tiny(
+        "deepseek_v2",
+        "qwen2",
+        DEEPSEEK | {"q_lora_rank": None} | rope("yarn", mscale=0.707, mscale_all_dim=0.707, **STRETCHED),
+        edit=old_config("head_dim", n_group=1, topk_group=1, scoring_func="softmax", moe_layer_freq=1),
+    ),
+    "deepseek-v3": Tiny(
+        "deepseek_v3",
+        "qwen2",
+        DEEPSEEK | GROUPS | rope("yarn", mscale=1.0, mscale_all_dim=1.0, **STRETCHED),
+        edit=in_turn(
+            add_prediction_layer, old_config("head_dim", scoring_func="sigmoid", topk_method="noaux_tc")
+        ),
+    ),
+    "glm4moe": Tiny(
+        "glm4_moe", "glm4", DEEPSEEK_MOE | {"num_nextn_predict_layers": 0, "norm_topk_prob": False} | rope()
+    ),
+    "glm4moe-all": Tiny(
+        "glm4_moe",
+        "glm4",
+        DEEPSEEK_MOE | GROUPS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True} | YARN,
+        edit=in_turn(add_prediction_layer, old_config(num_nextn_predict_layers=1)),
+    ),
+    "lfm2": Tiny("lfm2", "lfm2", LFM2 | rope(), edit=old_config("intermediate_size", block_ff_dim=96)),
     "gpt2": Tiny(
         "gpt2",
         "qwen2",

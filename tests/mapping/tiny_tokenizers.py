@@ -22,9 +22,9 @@ TEKKEN = (
 
 
 def save_tokenizer(folder, rule):
-    """`rule` is llama.cpp's name for a splitting rule, or "sentencepiece" or "sentencepiece-json"."""
+    """`rule` is llama.cpp's name for a splitting rule, or "sentencepiece", with "-json" or "-gemma" too."""
     if rule.startswith("sentencepiece"):
-        save_sentencepiece_tokenizer(folder, as_json=rule.endswith("json"))
+        save_sentencepiece_tokenizer(folder, as_json=rule.endswith("json"), prefix=not rule.endswith("gemma"))
     elif rule == "gemma4":
         save_gemma_tokenizer(folder)
     else:
@@ -51,6 +51,8 @@ def save_byte_level_tokenizer(folder, rule):
     )
     tokenizer.train_from_iterator([PROSE[:30000], *TEXTS * 20], trainer)
     tokenizer.add_special_tokens(["<|begin|>", "<|endoftext|>"])
+    if rule == "glm4":
+        tokenizer.add_special_tokens(["[gMASK]", "<|user|>", "<|observation|>"])
     tokenizer.add_tokens(["<think>"])
     if rule not in qwens:
         begin = ("<|begin|>", tokenizer.token_to_id("<|begin|>"))
@@ -61,7 +63,7 @@ def save_byte_level_tokenizer(folder, rule):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
 
 
-def save_sentencepiece_tokenizer(folder, *, as_json):
+def save_sentencepiece_tokenizer(folder, *, as_json, prefix):
     import sentencepiece
     from transformers import AutoTokenizer
 
@@ -73,6 +75,7 @@ def save_sentencepiece_tokenizer(folder, *, as_json):
         vocab_size=900,
         byte_fallback=True,
         split_digits=True,
+        add_dummy_prefix=prefix,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
@@ -80,6 +83,8 @@ def save_sentencepiece_tokenizer(folder, *, as_json):
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     config = {"tokenizer_class": "LlamaTokenizer", "legacy": True, "add_bos_token": True}
+    if not prefix:
+        config["add_prefix_space"] = False
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     if as_json:
         AutoTokenizer.from_pretrained(folder).save_pretrained(folder)

@@ -1,0 +1,78 @@
+"""DeepSeek's mixture, which GLM has too: dense layers first, then routed experts beside shared ones.
+
+A token may be limited to the experts of its best groups.
+"""
+
+import itertools
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
+
+from apr.architectures import experts
+from apr.architectures.decoder import Decoder
+from apr.architectures.keys import EXPERT_INNER, EXPERTS, EXPERTS_USED, WIDTH, Setting
+from apr.architectures.rule import Rules, tensor, weight
+from apr.errors import FormatError
+from apr.formats.gguf.values import Keys, lookup
+from apr.formats.huggingface.config import Settings
+
+GROUPS, GROUPS_USED = "expert_group_count", "expert_group_used_count"
+NORMALIZED, GATING = "expert_weights_norm", "expert_gating_func"
+SOFTMAX, SIGMOID = 1, 2  # the values of GATING
+_DENSE, _SHARED, _SCALE = "leading_dense_block_count", "expert_shared_count", "expert_weights_scale"
+
+
+class DeepSeekMixture(Decoder):
+    settings: ClassVar[Mapping[str, Setting]] = {
+        **Decoder.settings,
+        EXPERTS: Setting("n_routed_experts"),
+        EXPERTS_USED: Setting("num_experts_per_tok"),
+        EXPERT_INNER: Setting("moe_intermediate_size"),
+        _SHARED: Setting("n_shared_experts"),
+        _DENSE: Setting("first_k_dense_replace", optional=True),
+        _SCALE: Setting("routed_scaling_factor", float),
+        NORMALIZED: Setting("norm_topk_prob", bool),
+        GROUPS: Setting("n_group"),
+        GROUPS_USED: Setting("topk_group"),
+    }
+    gating: ClassVar[int] = SIGMOID  # Then a bias on the scores takes part in the choice of experts.
+
+    def implied(self, key: str) -> Any:
+        return {GROUPS: 1, GROUPS_USED: 1, _SCALE: 1.0}.get(key) or super().implied(key)
+
+    def feed_forward(self, layer: int) -> Rules:
+        if layer < self.sizes[_DENSE]:
+            yield from super().feed_forward(layer)
+            return
+        count, inner, width = (self.sizes[key] for key in (EXPERTS, EXPERT_INNER, WIDTH))
+        yield weight("ffn_gate_inp", "mlp.gate", (count, width))
+        if self.gating == SIGMOID:
+            yield tensor("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", (count,))
+        yield experts.routed("mlp.experts", count, inner, width)
+        yield from self.mlp(inner * self.sizes[_SHARED], "mlp.shared_experts", "_shexp")
+
+    def check(self) -> None:
+        super().check()
+        count, used, groups, kept = (self.sizes[key] for key in (EXPERTS, EXPERTS_USED, GROUPS, GROUPS_USED))
+        if count % groups or count < 2 * groups or kept > groups or used > count // groups * kept:
+            raise FormatError(
+                f"expected equal groups of at least 2 experts, and a token's {used} to fit in its groups, "
+                f"found {count} experts, an n_group of {groups} and a topk_group of {kept}"
+            )
+
+    def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:
+        if keys[GROUPS] == keys[GROUPS_USED]:  # That limits nothing, and llama.cpp accepts it only as 1 of 1.
+            keys[GROUPS] = keys[GROUPS_USED] = 1
+        return keys | {GATING: self.gating}
+
+    @classmethod
+    def restores(cls, keys: Keys) -> bool:
+        """Without the key, llama.cpp takes softmax for DeepSeek, and sigmoid for GLM."""
+        usual = SOFTMAX if cls.name == "deepseek2" else SIGMOID
+        return super().restores(keys) and (lookup(keys, GATING, int, 0) or usual) == cls.gating
+
+
+def prediction_layers(first: int, names: Collection[str]) -> list[int]:
+    """A checkpoint's layers for multi-token prediction. transformers drops them, yet keeps their count."""
+    return list(
+        itertools.takewhile(lambda layer: f"layers.{layer}.eh_proj.weight" in names, itertools.count(first))
+    )

@@ -1,0 +1,86 @@
+"""gpt-oss: attention with sinks, a window in every other layer, and experts with biases."""
+
+from typing import Any
+
+from apr.architectures.decoder import Decoder
+from apr.architectures.keys import EXPERT_INNER, EXPERTS, EXPERTS_USED, HEADS, INNER, WIDTH, Setting
+from apr.architectures.rope import with_usual_rope
+from apr.architectures.rule import OneOf, Rule, Rules, tensor, weight
+from apr.architectures.windows import Windowed
+from apr.formats.gguf.values import Keys
+from apr.formats.huggingface.config import Settings
+from apr.tensors.ops import Op, Split, Transpose
+
+_USUAL_ROPE = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+
+
+class GptOss(Windowed):
+    name = "gpt-oss"
+    model_type = "gpt_oss"
+    classes = ("GptOssForCausalLM",)
+    settings = {
+        **Decoder.settings,
+        EXPERTS: Setting("num_local_experts"),
+        EXPERTS_USED: Setting("num_experts_per_tok"),
+    }
+    defaults = {
+        **Decoder.defaults,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+        "rope_theta": 150000.0,
+    }
+    fixed = {"attention_bias": (True,), "swiglu_limit": (7.0,), "swiglu_alpha": (1.702,)}
+    measured = {**Decoder.measured, EXPERTS: ("layers.0.mlp.router.weight", 0)}
+    period = 2
+    needs_output = True
+    qkv_bias = output_bias = "always"
+
+    def layer_rules(self, layer: int) -> Rules:
+        count, inner, width = (self.sizes[key] for key in (EXPERTS, INNER, WIDTH))
+        yield self.norm("attn_norm", "input_layernorm")
+        yield from self.attention(layer)
+        yield tensor("attn_sinks.weight", "self_attn.sinks", (self.sizes[HEADS],))
+        yield self.norm("post_attention_norm", "post_attention_layernorm")
+        yield weight("ffn_gate_inp", "mlp.router", (count, width), bias="always")
+        # transformers holds each expert as [in, out]. MXFP4 blocks run along the inputs, so the weights that
+        # are unpacked from `*_blocks` and `*_scales` are [out, in], and have a linear layer's `.weight`.
+        shapes = (count, inner, width), (count, width, inner)
+        yield OneOf(_experts("weight", "", *shapes, Transpose()), _experts("weight", ".weight", *shapes))
+        yield from _experts("bias", "_bias", (count, inner), (count, width))
+
+    def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:
+        return super().more_keys(keys, config) | {EXPERT_INNER: self.sizes[INNER]}
+
+    def unusual_yarn(self, name: str, message: str) -> None:
+        if name == "truncate":  # Every published model turns it off, so an error would refuse the family.
+            self.notes.append(
+                "llama.cpp rounds the ends of YaRN's ramp, although the model turns truncate off"
+            )
+        else:
+            super().unusual_yarn(name, message)
+
+    def rope_keys(self, config: Settings) -> Keys:
+        return super().rope_keys(with_usual_rope(config, _USUAL_ROPE))
+
+    def rope_config(self, keys: Keys) -> dict[str, Any]:
+        config = super().rope_config(keys)
+        return config | {"rope_scaling": config["rope_scaling"] or {"rope_type": "default"}}
+
+
+def _experts(kind: str, ending: str, up: tuple[int, ...], down: tuple[int, ...], *ops: Op) -> list[Rule]:
+    """Weights or biases. The rows of the gate and of the up projection take turns."""
+    gate_up = f"mlp.experts.gate_up_proj{ending}"
+    return [
+        tensor(f"ffn_gate_exps.{kind}", gate_up, up, *ops, Split(0, (1, 1), axis=1)),
+        tensor(f"ffn_up_exps.{kind}", gate_up, up, *ops, Split(1, (1, 1), axis=1)),
+        tensor(f"ffn_down_exps.{kind}", f"mlp.experts.down_proj{ending}", down, *ops),
+    ]

@@ -1,0 +1,78 @@
+"""Phi-3, Phi-3.5 and Phi-4. Their projections stay fused, and LongRoPE's factors become tensors."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from apr.architectures.decoder import Decoder
+from apr.architectures.keys import CONTEXT, HEAD, INNER, KV_HEADS, WIDTH, WINDOW
+from apr.architectures.partial_rotary import PartialRotary
+from apr.architectures.rope import ATTENTION_FACTOR, ORIGINAL_CONTEXT, rope_settings
+from apr.architectures.rule import Rules, weight
+from apr.architectures.windows import refuse_window
+from apr.errors import FormatError
+from apr.formats.gguf.values import Keys, Kind, lookup, typed
+from apr.formats.huggingface.config import CONFIG, Settings
+
+_FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
+_ORIGINAL = "original_max_position_embeddings"
+_LONGROPE = ("longrope", "su", "yarn")  # The first checkpoints used the other two names for it.
+
+
+class Phi3(PartialRotary):
+    name = model_type = "phi3"
+    classes = ("Phi3ForCausalLM",)
+    defaults = {**Decoder.defaults, "max_position_embeddings": 4096, _ORIGINAL: 4096, "rms_norm_eps": 1e-5}
+    computed = tuple(_FACTORS.values())
+    rope_kinds = ("default", "longrope")
+
+    def attention(self, layer: int) -> Rules:
+        width, values = self.sizes[WIDTH], self.sizes[KV_HEADS] * self.sizes[HEAD]
+        yield weight("attn_qkv", "self_attn.qkv_proj", (width + 2 * values, width))
+        yield weight("attn_output", "self_attn.o_proj", (width, width))
+
+    def feed_forward(self, layer: int) -> Rules:
+        width, inner = self.sizes[WIDTH], self.sizes[INNER]
+        yield weight("ffn_up", "mlp.gate_up_proj", (2 * inner, width))
+        yield weight("ffn_down", "mlp.down_proj", (width, inner))
+
+    def check(self) -> None:
+        super().check()
+        self.check_heads_fill_width()
+
+    def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:
+        refuse_window(config, self.sizes[CONTEXT])
+        window = config.count("sliding_window") if config.get("sliding_window") else 0
+        return keys | {WINDOW: window, ORIGINAL_CONTEXT: config.count(_ORIGINAL)}
+
+    def rope_keys(self, config: Settings) -> Keys:
+        rope, original = rope_settings(config), config.count(_ORIGINAL)
+        if rope.get("rope_type") not in _LONGROPE:
+            return super().rope_keys(config)
+        for name, tensor in _FACTORS.items():
+            listed, pairs = rope.get(name), self.rotated() // 2
+            if not isinstance(listed, list) or len(listed) != pairs:
+                raise FormatError(f"{CONFIG}: {name!r} must list {pairs} numbers, found {listed!r:.60}")
+            self.vectors[tensor] = [Settings({name: factor}).number(name) for factor in listed]
+        stretch = max(rope.number("factor", self.sizes[CONTEXT] / original), 1)
+        attention = rope.number("attention_factor", math.sqrt(1 + math.log(stretch, max(original, 2))))
+        self.notes.append(
+            "llama.cpp picks LongRoPE's factors by the size of its context, and transformers by the length "
+            f"of the text: for texts of up to {original:,} tokens, run it with -c {original}"
+        )
+        unscaled = Settings(config.values | {"rope_scaling": rope.values | {"rope_type": "default"}})
+        return super().rope_keys(unscaled) | {ATTENTION_FACTOR: typed(Kind.F32, attention)}
+
+    def config(self, keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
+        config = super().config(keys, tensors) | {
+            _ORIGINAL: lookup(keys, ORIGINAL_CONTEXT, int, self.sizes[CONTEXT]),
+            "sliding_window": lookup(keys, WINDOW, int, 0) or None,
+            "pad_token_id": None,  # transformers' default lies outside a small vocabulary.
+        }
+        if self.vectors:
+            if len(self.vectors) != len(_FACTORS):
+                raise FormatError(f"LongRoPE needs both of the tensors {' and '.join(self.computed)}")
+            factors = {name: self.vectors[tensor] for name, tensor in _FACTORS.items()}
+            attention = lookup(keys, ATTENTION_FACTOR, float, 1.0)
+            config["rope_scaling"] = {"rope_type": "longrope", "attention_factor": attention, **factors}
+        return config

@@ -1,0 +1,50 @@
+"""SmolLM3: Llama without RoPE in every fourth layer."""
+
+from collections.abc import Collection
+from typing import Any
+
+from apr.architectures.base import refusal
+from apr.architectures.decoder import Decoder
+from apr.architectures.keys import CONTEXT, LAYERS
+from apr.architectures.llama import LlamaLike
+from apr.architectures.windows import refuse_window
+from apr.formats.gguf.values import Keys
+from apr.formats.huggingface.config import Settings
+
+_INTERVAL = 4  # llama.cpp reads no key for it.
+
+
+class SmolLm3(LlamaLike):
+    name = model_type = "smollm3"
+    classes = ("SmolLM3ForCausalLM",)
+    defaults = {
+        **Decoder.defaults,
+        "max_position_embeddings": 32768,
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+    }
+    fixed = {**Decoder.fixed, "attention_bias": (False,), "mlp_bias": (False,)}
+    rope_kinds = Decoder.rope_kinds
+    qkv_bias = output_bias = mlp_bias = "never"
+
+    def _has_rope(self, interval: int = _INTERVAL) -> list[bool]:
+        return [(layer + 1) % interval != 0 for layer in range(self.sizes[LAYERS])]
+
+    def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:
+        name = "no_rope_layers"  # Despite its name, it has 1 for a layer with RoPE.
+        if (has_rope := config.get(name)) is None:
+            name = "no_rope_layer_interval"
+            has_rope = self._has_rope(config.count(name, _INTERVAL))
+        if has_rope != self._has_rope():
+            raise refusal(name, config.get(name), "leaves RoPE out of every fourth layer, and of no other")
+        kinds = {"sliding_attention": True, "full_attention": False}
+        if any(
+            config.layer_kinds("layer_types", len(has_rope), kinds) or [config.flag("use_sliding_window")]
+        ):
+            refuse_window(config, self.sizes[CONTEXT])
+        return super().more_keys(keys, config) | {"attention.rope_pattern": self._has_rope()}
+
+    def config(self, keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
+        # transformers' default padding token lies outside a small vocabulary.
+        return super().config(keys, tensors) | {"no_rope_layer_interval": _INTERVAL, "pad_token_id": None}

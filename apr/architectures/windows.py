@@ -1,0 +1,76 @@
+"""Sliding windows: the decoders in which llama.cpp has them, and the error for the others."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
+
+from apr.architectures.decoder import Decoder
+from apr.architectures.keys import LAYERS, WINDOW, per_layer
+from apr.architectures.rope import rope_settings
+from apr.errors import UnsupportedError
+from apr.formats.gguf.values import Keys, lookup
+from apr.formats.huggingface.config import CONFIG, Settings
+
+PATTERN, LOCAL_BASE = "attention.sliding_window_pattern", "rope.freq_base_swa"
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+
+class Windowed(Decoder):
+    """Some layers attend to a window, and the others to the whole context."""
+
+    period: ClassVar[int]  # unless the model says otherwise, the last of so many layers has no window
+    sliding: list[bool]  # by layer
+
+    def _periodic(self, period: int) -> list[bool]:
+        return [period == 0 or (layer + 1) % period != 0 for layer in range(self.sizes[LAYERS])]
+
+    def read_config(self, config: Settings, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        super().read_config(config, shapes)
+        listed = config.layer_kinds("layer_types", self.sizes[LAYERS], {_SLIDING: True, _FULL: False})
+        self.sliding = listed or self._periodic(config.count("sliding_window_pattern", self.period))
+
+    def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:
+        keys[WINDOW] = config.count("sliding_window")
+        if self.sliding != self._periodic(self.period):  # Older versions of llama.cpp fail on this key.
+            keys[PATTERN] = self.sliding
+        return keys
+
+    def read_keys(self, keys: Keys, shown: Mapping[str, int]) -> None:
+        super().read_keys(keys, shown)
+        self.sizes[WINDOW] = lookup(keys, WINDOW, int, 0)
+        if self.sizes[WINDOW] <= 0:
+            self.sliding = self._periodic(1)
+        elif PATTERN in keys and keys[PATTERN].length is not None:
+            self.sliding = per_layer(keys, PATTERN, bool, self.sizes[LAYERS])
+        else:
+            self.sliding = self._periodic(lookup(keys, PATTERN, int, self.period))
+
+    def config(self, keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
+        config = super().config(keys, tensors)
+        config["layer_types"] = [_SLIDING if slides else _FULL for slides in self.sliding]
+        return config | ({"sliding_window": self.sizes[WINDOW]} if self.sizes[WINDOW] > 0 else {})
+
+
+def split_rope(config: Settings, local_base: float) -> tuple[Settings, float]:
+    """The config with the RoPE of full attention alone, and the base of the unscaled RoPE in the windows."""
+    nested = Settings(config.section("rope_parameters"))
+    if not nested.values.keys() <= {_SLIDING, _FULL}:
+        raise UnsupportedError(
+            f"{CONFIG}: 'rope_parameters' must have its settings under {_FULL!r} and {_SLIDING!r}"
+        )
+    local = rope_settings(Settings({"rope_parameters": nested.section(_SLIDING)}))
+    if local.get("rope_type") != "default" or local.number("partial_rotary_factor", 1) != 1:
+        raise UnsupportedError(
+            f"{CONFIG} sets 'rope_parameters' of {_SLIDING!r} to {nested.get(_SLIDING)!r:.100}, "
+            "but llama.cpp runs only plain RoPE in those layers"
+        )
+    full = Settings(config.values | {"rope_parameters": nested.section(_FULL)})
+    return full, local.number("rope_theta", local_base)
+
+
+def refuse_window(config: Settings, context: int) -> None:
+    """For the families that llama.cpp runs without a window. One that spans the context does no harm."""
+    if (window := config.count("sliding_window", context)) < context:
+        raise UnsupportedError(
+            f"{CONFIG} sets 'sliding_window' to {window}, but llama.cpp attends to the whole context, so its "
+            f"results would differ past {window:,} tokens. To accept that, set it to null"
+        )

@@ -1,0 +1,183 @@
+"""Forms of a checkpoint that llama.cpp's converter cannot judge, and settings that must be refused."""
+
+import json
+import shutil
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import apr
+from apr.formats.opening import open_source
+from apr.mapping.to_gguf import to_gguf
+from apr.tensors.data import in_memory
+from apr.tensors.options import Access
+from apr.tensors.source import Tensor
+from tests.mapping import converter
+from tests.mapping.test_families import assert_same_tensors, keys_of
+from tests.mapping.tiny_models import FULL, SLIDING, STRETCHED, TINY, rope, save_tiny_model
+
+pytestmark = pytest.mark.models
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return cache(lambda row: save_tiny_model(tmp_path_factory.mktemp("model"), TINY[row]))
+
+
+@pytest.fixture
+def changed(saved, tmp_path):
+    """changed(row, settings) is a copy of that row's folder, with these settings in its config."""
+
+    def copy(row, settings):
+        folder = shutil.copytree(saved(row), tmp_path / "changed")
+        config = json.loads((folder / "config.json").read_text())
+        config.get("text_config", config).update(settings)
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    return copy
+
+
+def yarn(**settings):
+    return {"rope_scaling": {"type": "yarn", **STRETCHED, **settings}}
+
+
+def local_rope(*kind, **settings):
+    return {
+        "rope_parameters": {FULL: {"rope_theta": 3e4}, SLIDING: rope(*kind, **settings)["rope_parameters"]}
+    }
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "named"),
+    [
+        ("gemma3", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar.*uses 32"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"layer_types": [FULL, "chunked_attention"]}, "chunked_attention"),
+        ("gemma3", local_rope("linear", factor=2.0), "plain RoPE"),
+        ("gemma3", rope(), "under 'full_attention'"),
+        ("gemma3-published", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("phi", {"sliding_window": 100}, "sliding_window.*past 100 tokens"),
+        ("phi", rope("linear", factor=2.0), "'linear'"),
+        ("phi", rope("longrope", long_factor=[1.0], short_factor=[1.0]), "'long_factor' must list 8"),
+        (
+            "phi",
+            rope("longrope", long_factor=[1] * 8, short_factor=[0] * 8),
+            "'short_factor' must be a positive",
+        ),
+        ("phi", rope(partial_rotary_factor=2), "partial_rotary_factor"),
+        ("mistral3", {"sliding_window": 100}, "sliding_window"),
+        ("ministral3", yarn(truncate=False), "truncate"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0, 1]}, "no_rope_layers"),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}, "no_rope_layer_interval"),
+        ("smollm3", {"layer_types": [SLIDING] * 5, "sliding_window": 100}, "sliding_window"),
+        ("smollm3", {"mlp_bias": True}, "mlp_bias"),
+        ("olmo3", local_rope(rope_theta=500.0), "rope_theta"),
+        ("mixtral", {"sliding_window": 100}, "sliding_window"),
+        ("mixtral", {"num_local_experts": 4}, "the shape"),
+        ("qwen3moe", {"norm_topk_prob": None}, "norm_topk_prob"),
+        ("qwen3moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("qwen3moe", {"use_sliding_window": True, "sliding_window": 100}, "sliding_window"),
+        ("qwen3moe", yarn(beta_fast=16), "beta_fast"),
+        ("gpt-oss", {"swiglu_limit": 10.0}, "swiglu_limit"),
+        ("gpt-oss", yarn(beta_slow=2), "beta_slow"),
+        ("deepseek-v2", {"topk_method": "group_limited_greedy", "n_group": 3}, "group_limited_greedy"),
+        ("deepseek-v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek-v3", yarn(), "mscale_all_dim"),
+        ("deepseek-v3", yarn(mscale=1.0, mscale_all_dim=0.5), "mscale_all_dim"),
+        ("deepseek-v3", {"rope_interleave": False}, "rope_interleave"),
+        ("deepseek-v3", {"rms_norm_eps": 1e-5}, "rms_norm_eps"),
+        ("deepseek-v3", {"n_group": 5}, "n_group of 5"),
+        ("glm4moe", {"use_qk_norm": True}, "q_norm"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+    ],
+)
+def test_a_setting_that_llama_cpp_would_not_follow_is_named(changed, tmp_path, row, settings, named):
+    with pytest.raises(apr.AprError, match=named):
+        apr.convert(changed(row, settings), tmp_path / "out.gguf")
+    assert not (tmp_path / "out.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "note"),
+    [
+        ("gemma3-published", {}, "convert again with --mmproj"),
+        ("mistral3", {}, "llama.cpp's converter with --mmproj"),
+        ("phi-longrope", {}, "with -c 128"),
+        ("gpt-oss", {"rope_scaling": None}, "truncate"),
+        ("deepseek-v3", {}, "multi-token prediction"),
+    ],
+)
+def test_the_report_says_what_the_file_lacks(changed, tmp_path, row, settings, note):
+    report = apr.convert(changed(row, settings), tmp_path / "out.gguf", sync=False)
+    assert [text for text in report.notes if note in text]
+
+
+def test_groups_that_limit_nothing_become_one(changed, tmp_path):
+    """llama.cpp aborts unless it uses fewer groups than there are."""
+    apr.convert(changed("deepseek-v3", {"topk_group": 3}), tmp_path / "out.gguf", sync=False)
+    assert keys_of(tmp_path / "out.gguf")["deepseek2.expert_group_count"] == ("U32", 1)
+
+
+@pytest.mark.parametrize("row", ["mixtral", "deepseek-v2", "glm4moe"])
+def test_fused_experts_give_the_same_file(saved, tmp_path, row):
+    fused = save_tiny_model(tmp_path / "fused", TINY[row]._replace(fused=True))
+    assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(fused / "model.safetensors")
+    apr.convert(fused, tmp_path / "fused.gguf", sync=False)
+    apr.convert(saved(row), tmp_path / "apart.gguf", sync=False)
+    assert_same_tensors(tmp_path / "fused.gguf", tmp_path / "apart.gguf")
+
+
+def test_a_prediction_layer_comes_back(saved, tmp_path):
+    apr.convert(saved("glm4moe-all"), tmp_path / "out.gguf", sync=False)
+    apr.convert(tmp_path / "out.gguf", f"{tmp_path}/back/", sync=False)
+    found, expected = (
+        load_file(each / "model.safetensors") for each in (tmp_path / "back", saved("glm4moe-all"))
+    )
+    np.testing.assert_equal(found, expected)
+
+
+def test_a_prediction_layer_that_is_counted_and_absent(changed, tmp_path):
+    """transformers saves GLM in that way, and llama.cpp's converter keeps the count."""
+    folder = changed("glm4moe", {"num_nextn_predict_layers": 1})
+    apr.convert(folder, tmp_path / "ours.gguf", sync=False)
+    assert keys_of(tmp_path / "ours.gguf")["glm4moe.block_count"] == ("U32", 2)
+    theirs = converter.convert(folder, tmp_path / "theirs.gguf", splitting_rule="glm4")
+    apr.convert(theirs, f"{tmp_path}/back/", sync=False)
+    config = json.loads((tmp_path / "back/config.json").read_text())
+    assert (config["num_hidden_layers"], config["num_nextn_predict_layers"]) == (2, 0)
+
+
+def test_gpt_oss_keeps_the_bytes_of_mxfp4_experts(saved, changed, tmp_path):
+    """The converter reads the published blocks and scales, and the rules take them as MXFP4 tensors."""
+    folder = changed("gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}})
+    weights, generator, unpacked = load_file(folder / "model.safetensors"), np.random.default_rng(0), {}
+    for name in [name for name in weights if name.endswith("_proj")]:
+        count, columns, rows = weights.pop(name).shape
+        codes = generator.integers(0, 16, (count, rows, columns // 32, 32), np.uint8)
+        scales = generator.integers(120, 126, codes.shape[:-1], np.uint8)
+        weights |= {f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scales": scales}
+        blocks = np.concatenate([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], axis=-1)
+        unpacked[f"{name}.weight"] = Tensor("MXFP4", (count, rows, columns), in_memory(blocks.tobytes()))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(apr.UnsupportedError, match="quantized with 'mxfp4'"):
+        apr.convert(folder, tmp_path / "out.gguf")
+
+    theirs = open_source(
+        converter.convert(folder, tmp_path / "theirs.gguf", splitting_rule="qwen2"), Access()
+    )
+    source = open_source(saved("gpt-oss"), Access())
+    plain = {name: tensor for name, tensor in source.tensors.items() if not name.endswith("_proj")}
+    ours = to_gguf(replace(source, tensors=plain | unpacked), may_decode=False).tensors
+    experts = [name for name, tensor in theirs.tensors.items() if tensor.dtype == "MXFP4"]
+    assert len(experts) == 6
+    for name in experts:
+        assert ours[name][:2] == theirs.tensors[name][:2]
+        assert ours[name].data.read() == theirs.tensors[name].data.read()
+    source.close()
+    theirs.close()
