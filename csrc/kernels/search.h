@@ -19,15 +19,20 @@ typedef struct {
     /* In a super-block, scale = d * s and min = -dmin * m, for integers s in this range and m from 0 to
      * highest_multiple. In a block of one group, both are float16 and these are zero. */
     float lowest_multiple, highest_multiple;
-    float
-        headroom; /* d is this much larger than spanning every group takes, as the best scale may be larger */
-    size_t d_offset;             /* of a super-block's d, in bytes; dmin follows it */
+    size_t d_offset; /* of a super-block's d, in bytes; dmin follows it */
+    /* Either d and dmin are fitted to all groups, or they are `headroom` times what spans every group. */
+    bool fits_super_scales;
+    float headroom;
+    /* With importance, sum residuals and not the elements. That takes half as long again. But importance can
+     * differ a millionfold within a group, and a small error is then lost beside the sum of squares. */
+    bool sums_residuals;
     int trials, weighted_trials; /* even numbers, up to MAX_TRIALS */
 } search_format;
 
 typedef struct {
     const vfloat *x, *importance;
     vfloat low, high, sum_xx;
+    vfloat min_sign; /* in a super-block, -1 or 1: the sign of every group's minimum */
 } group;
 
 typedef struct {
@@ -38,7 +43,7 @@ typedef struct {
 INLINE search_format format_of(apr_type type);
 /* The scale and minimum with which trial number `trial` rounds the group. */
 INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial);
-/* An element's weight in the error. `size` is its magnitude over the group's typical one. Large elements
+/* An element's weight in the error. `size` is its magnitude over the typical one. Large elements
  * matter more to a model than their share of the plain error, so the weight lies between plain error and the
  * measure that llama.cpp minimises: both then come out lower than llama.cpp's. */
 INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance);
@@ -49,7 +54,8 @@ INLINE vfloat trial_level(apr_type type, scale_and_min inverse, vfloat x);
 INLINE vfloat nearest_code(apr_type type, scale_and_min inverse, vfloat x);
 
 typedef struct {
-    vfloat each[MAX_GROUP], sum, inverse_sum, sum_wx;
+    const vfloat *each;
+    vfloat sum, inverse_sum, sum_wx;
 } weights;
 
 /* A super-block's two float16 scales. */
@@ -79,25 +85,18 @@ INLINE scale_and_min trial_from_range(apr_type type, const group *g, const float
     return (scale_and_min){step * (1.0f - (inset[0] + inset[1]) * per_level), g->low + step * inset[0]};
 }
 
-INLINE void weigh(apr_type type, bool weighted, const group *g, weights *w) {
-    const size_t length = format_of(type).group_length;
-    vfloat typical = splat(0.0f);
-    if (is_super_block(type)) {
-        typical = square_root(g->sum_xx * (1.0f / (float)length));
-    } else { /* the mean magnitude, which an outlier moves less: llama.cpp takes the whole row's size here */
-        for (size_t i = 0; i < length; i++) typical += magnitude(g->x[i]);
-        typical *= 1.0f / (float)length;
-    }
+/* Fills `each`. The elements' sizes are measured against `typical`. */
+INLINE weights weigh(apr_type type, bool weighted, const group *g, vfloat typical, vfloat *each) {
     const vfloat inverse = reciprocal(typical);
-    w->sum = w->sum_wx = splat(0.0f);
-    for (size_t i = 0; i < length; i++) {
-        const vfloat weight = error_weight(type, weighted, magnitude(g->x[i]) * inverse,
-                                           weighted ? g->importance[i] : splat(1.0f));
-        w->each[i] = weight;
-        w->sum += weight;
-        w->sum_wx = fused(weight, g->x[i], w->sum_wx);
+    weights w = {each, splat(0.0f), splat(0.0f), splat(0.0f)};
+    for (size_t i = 0; i < format_of(type).group_length; i++) {
+        each[i] = error_weight(type, weighted, magnitude(g->x[i]) * inverse,
+                               weighted ? g->importance[i] : splat(1.0f));
+        w.sum += each[i];
+        w.sum_wx = fused(each[i], g->x[i], w.sum_wx);
     }
-    w->inverse_sum = 1.0f / w->sum;
+    w.inverse_sum = 1.0f / w.sum;
+    return w;
 }
 
 /* The nearest values that the block can store. A super-block with no `super` yet can store any. */
@@ -109,9 +108,16 @@ INLINE vfloat storable_scale(apr_type type, const super_scales *super, vfloat sc
            nearest(clamp(scale * super->inverse_d, format.lowest_multiple, format.highest_multiple));
 }
 
-INLINE vfloat storable_min(apr_type type, const super_scales *super, vfloat min) {
+/* The nearest minimum in the range that a super-block's group can store. */
+INLINE vfloat bound_min(apr_type type, const super_scales *super, const group *g, vfloat min) {
+    const vfloat farthest =
+        g->min_sign * (super ? magnitude(super->dmin) * format_of(type).highest_multiple : splat(INFINITY));
+    return lesser(greater(min, lesser(farthest, splat(0.0f))), greater(farthest, splat(0.0f)));
+}
+
+INLINE vfloat storable_min(apr_type type, const super_scales *super, const group *g, vfloat min) {
     if (!is_super_block(type)) return nearest_f16(clamp(min, -F16_MAX, F16_MAX));
-    if (!super) return lesser(min, splat(0.0f));
+    if (!super) return bound_min(type, super, g, min);
     return super->dmin * nearest(clamp(min * super->inverse_dmin, -format_of(type).highest_multiple, 0));
 }
 
@@ -121,19 +127,18 @@ INLINE scale_and_min inverse_of(scale_and_min forward) {
     return (scale_and_min){inverse, -forward.min * inverse};
 }
 
-/* Round the group for each of `count` trials. Without importance the reference is zero, which saves a third
- * of the work. Importance can differ a millionfold within a group; only small residuals then keep enough
- * digits. */
+/* Round the group for each of `count` trials. The reference is the trial's start for residuals, else zero. */
 INLINE void sum_trials(apr_type type, bool weighted, const group *g, const weights *w,
                        const scale_and_min *starts, sums *out, int count) {
+    const bool residuals = weighted && format_of(type).sums_residuals;
     const vfloat zero = splat(0.0f);
     scale_and_min inverses[TRIALS_AT_ONCE];
     UNROLL for (int t = 0; t < count; t++) {
         inverses[t] = inverse_of(starts[t]);
-        out[t] = (sums){weighted ? starts[t] : (scale_and_min){zero, zero},
+        out[t] = (sums){residuals ? starts[t] : (scale_and_min){zero, zero},
                         zero,
                         zero,
-                        weighted ? zero : w->sum_wx,
+                        residuals ? zero : w->sum_wx,
                         zero,
                         zero};
     }
@@ -144,7 +149,7 @@ INLINE void sum_trials(apr_type type, bool weighted, const group *g, const weigh
         UNROLL for (int t = 0; t < count; t++) {
             sums *s = &out[t];
             vfloat q = trial_level(type, inverses[t], x), wq = weight * q, r = x;
-            if (weighted) {
+            if (residuals) {
                 r = fused(-s->reference.scale, q, format_of(type).has_min ? x - s->reference.min : x);
                 s->r += weight * r;
                 s->rr = fused(weight * r, r, s->rr);
@@ -158,7 +163,7 @@ INLINE void sum_trials(apr_type type, bool weighted, const group *g, const weigh
 
 /* The storable scale and minimum that fit a trial's codes best, by least squares: scale = cov(q, x) / var(q),
  * and then min = mean(x - q * scale). `error` is their weighted squared error, up to a constant. */
-INLINE scale_and_min fit_trial(apr_type type, const super_scales *super, const weights *w,
+INLINE scale_and_min fit_trial(apr_type type, const super_scales *super, const group *g, const weights *w,
                                scale_and_min start, const sums *s, vfloat *error) {
     const search_format format = format_of(type);
     const scale_and_min from = s->reference;
@@ -170,8 +175,7 @@ INLINE scale_and_min fit_trial(apr_type type, const super_scales *super, const w
     if (is_super_block(type) && format.has_min) {
         /* Where the block cannot store the minimum that goes with it, the scale must make up for that. */
         const vfloat ideal = fused(from.scale - scale, mean_q, fused(s->r, w->inverse_sum, from.min));
-        const vfloat held =
-            lesser(super ? greater(ideal, super->dmin * -format.highest_multiple) : ideal, splat(0.0f));
+        const vfloat held = bound_min(type, super, g, ideal);
         scale = fused(ideal - held, s->q / greater(s->qq, splat(0x1p-100f)), scale);
     }
 
@@ -181,44 +185,82 @@ INLINE scale_and_min fit_trial(apr_type type, const super_scales *super, const w
     if (!format.has_min) return fitted;
 
     const vfloat rest = fused(-a, s->q, s->r);
-    fitted.min = storable_min(type, super, fused(rest, w->inverse_sum, from.min));
+    fitted.min = storable_min(type, super, g, fused(rest, w->inverse_sum, from.min));
     const vfloat b = fitted.min - from.min;
     *error = fused(b, fused(b, w->sum, -2.0f * rest), *error);
     return fitted;
 }
 
-INLINE void keep_best(apr_type type, const super_scales *super, const weights *w, scale_and_min start,
-                      const sums *s, scale_and_min *best, vfloat *least_error) {
-    vfloat error;
-    const scale_and_min fitted = fit_trial(type, super, w, start, s, &error);
-    const vmask better = less(error, *least_error);
-    *best = (scale_and_min){pick(better, fitted.scale, best->scale), pick(better, fitted.min, best->min)};
-    *least_error = pick(better, error, *least_error);
+/* The best fit so far, and two sums of the trial that it was fitted to. */
+typedef struct {
+    scale_and_min fit;
+    vfloat error, q, qq;
+} best_fit;
+
+INLINE best_fit no_fit(void) { return (best_fit){.error = splat(INFINITY)}; }
+
+INLINE scale_and_min pick_both(vmask mask, scale_and_min if_set, scale_and_min otherwise) {
+    return (scale_and_min){pick(mask, if_set.scale, otherwise.scale), pick(mask, if_set.min, otherwise.min)};
 }
 
-INLINE scale_and_min search_group(apr_type type, bool weighted, const group *g, const super_scales *super) {
-    const int trials = weighted ? format_of(type).weighted_trials : format_of(type).trials;
-    weights w;
-    weigh(type, weighted, g, &w);
+INLINE void keep_best(apr_type type, const super_scales *super, const group *g, const weights *w,
+                      scale_and_min start, const sums *s, best_fit *best) {
+    vfloat error;
+    const scale_and_min fitted = fit_trial(type, super, g, w, start, s, &error);
+    const vmask better = less(error, best->error);
+    best->fit = pick_both(better, fitted, best->fit);
+    best->error = pick(better, error, best->error);
+    best->q = pick(better, s->q, best->q);
+    best->qq = pick(better, s->qq, best->qq);
+}
 
+/* Improve `best` by an even number of trials. */
+INLINE void run_trials(apr_type type, bool weighted, const super_scales *super, const group *g,
+                       const weights *w, const scale_and_min *starts, int trials, best_fit *best) {
     /* As separate loops, these have no long chain of dependent steps, and the CPU overlaps their iterations.
      */
-    scale_and_min starts[MAX_TRIALS], best = {splat(0.0f), splat(0.0f)};
     sums results[MAX_TRIALS];
-    vfloat least_error = splat(INFINITY);
-    for (int t = 0; t < trials; t++) starts[t] = start_of_trial(type, g, t);
-    for (int t = 0; t < trials; t += TRIALS_AT_ONCE) {
+    /* Two trials' sums of residuals do not fit AVX2's sixteen registers. */
+    const int at_once = LANES == 8 && weighted && format_of(type).sums_residuals && format_of(type).has_min
+                            ? 1
+                            : TRIALS_AT_ONCE;
+    for (int t = 0; t < trials; t += at_once) {
         sums batch[TRIALS_AT_ONCE];
-        sum_trials(type, weighted, g, &w, starts + t, batch, TRIALS_AT_ONCE);
-        UNROLL for (int i = 0; i < TRIALS_AT_ONCE; i++)
+        sum_trials(type, weighted, g, w, starts + t, batch, at_once);
+        UNROLL for (int i = 0; i < at_once; i++)
             results[t + i] = batch[i];
     }
-    for (int t = 0; t < trials; t++) keep_best(type, super, &w, starts[t], &results[t], &best, &least_error);
+    for (int t = 0; t < trials; t++) keep_best(type, super, g, w, starts[t], &results[t], best);
+}
 
-    if (weighted) { /* the winner's own codes may differ from those that it was fitted to */
-        sums last;
-        sum_trials(type, weighted, g, &w, &best, &last, 1);
-        keep_best(type, super, &w, best, &last, &best, &least_error);
+/* Where a minimum must be positive, a trial that starts below zero starts at zero instead, and ends as
+ * before. */
+INLINE void keep_trials_positive(apr_type type, const group *g, scale_and_min *starts, int trials) {
+    const vmask positive = less(splat(0.0f), g->min_sign);
+    for (int t = 0; mask_bits(positive) && t < trials; t++) {
+        const vfloat below = pick(positive, lesser(starts[t].min, splat(0.0f)), splat(0.0f));
+        starts[t].scale += below * (1.0f / format_of(type).highest_level);
+        starts[t].min -= below;
     }
+}
+
+/* The best of the type's own trials. */
+INLINE best_fit search_group(apr_type type, bool weighted, const super_scales *super, const group *g,
+                             const weights *w) {
+    const int trials = weighted ? format_of(type).weighted_trials : format_of(type).trials;
+    scale_and_min starts[MAX_TRIALS];
+    best_fit best = no_fit();
+    for (int t = 0; t < trials; t++) starts[t] = start_of_trial(type, g, t);
+    if (is_super_block(type) && format_of(type).has_min) keep_trials_positive(type, g, starts, trials);
+    run_trials(type, weighted, super, g, w, starts, trials, &best);
     return best;
+}
+
+/* One more trial, from the best fit, whose own levels may differ from those that it was fitted to. */
+INLINE void refit(apr_type type, bool weighted, const super_scales *super, const group *g, const weights *w,
+                  best_fit *best) {
+    const scale_and_min start = best->fit;
+    sums last;
+    sum_trials(type, weighted, g, w, &start, &last, 1);
+    keep_best(type, super, g, w, start, &last, best);
 }

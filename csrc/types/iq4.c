@@ -69,24 +69,30 @@ INLINE tiling tiling_of(apr_type type, int inputs) {
 
 /* Encoding */
 
+/* Where each trial puts the element of the greatest magnitude. Tuned on the weights of language models. */
+enum { TRIALS = 14 };
+static const float PEAK_LEVELS[TRIALS] = {-143, -136, -130, -125, -120, -111, -103,
+                                          -88,  92,   105,  111,  116,  123,  133};
+
 INLINE search_format format_of(apr_type type) {
-    search_format format = {.group_length = BLOCK,
-                            .lowest_level = -127,
-                            .highest_level = 113,
-                            .trials = 16,
-                            .weighted_trials = 16};
-    if (type == APR_IQ4_XS)
-        format.lowest_multiple = -32, format.highest_multiple = 31, format.headroom = 1.03f;
-    return format;
+    const bool is_xs = type == APR_IQ4_XS;
+    return (search_format){.group_length = BLOCK,
+                           .lowest_level = -127,
+                           .highest_level = 113,
+                           .lowest_multiple = is_xs ? -32 : 0,
+                           .highest_multiple = is_xs ? 31 : 0,
+                           .fits_super_scales = is_xs,
+                           .trials = TRIALS,
+                           .weighted_trials = TRIALS};
 }
 
 INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial) {
-    return trial_from_peak(type, g,
-                           trial < 10 ? 4.0f * (float)(trial - 3) : 228.0f + 4.0f * (float)(trial - 10));
+    return trial_from_peak(type, g, PEAK_LEVELS[trial] - LEVELS[0]);
 }
 
 INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance) {
-    return weighted ? importance * (size + 2.0f) : size * size + 1.0f;
+    if (!weighted) return size * size + (type == APR_IQ4_NL ? 6.0f : 3.0f);
+    return importance * (type == APR_IQ4_NL ? size + 2.0f : square_root(size * size + 3.0f));
 }
 
 /* A smooth curve from a level to its code, which errs by less than a tenth of a code midway between levels.

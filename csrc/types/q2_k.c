@@ -45,25 +45,34 @@ INLINE tiling tiling_of(apr_type type, int inputs) { return (tiling){.outputs = 
 
 /* Encoding */
 
+/* For trial_from_range, tuned on the weights of language models. */
+enum { TRIALS = 20 };
+static const float INSETS[TRIALS][2] = {{-0.38f, -0.20f}, {-0.20f, 0.06f}, {-0.30f, 0.13f}, {-0.09f, 0.57f},
+                                        {-0.44f, 0.63f},  {0.03f, -0.29f}, {0.25f, 0.04f},  {0.14f, 0.20f},
+                                        {0.08f, 0.45f},   {0.10f, 0.93f},  {0.44f, -0.52f}, {0.44f, -0.01f},
+                                        {0.38f, 0.24f},   {0.35f, 0.45f},  {0.24f, 0.80f},  {0.70f, -0.09f},
+                                        {0.61f, -0.72f},  {0.70f, 0.20f},  {0.70f, 0.51f},  {0.59f, 0.73f}};
+
 INLINE search_format format_of(apr_type type) {
     return (search_format){.group_length = 16,
                            .highest_level = 3,
                            .has_min = true,
                            .lowest_multiple = 1,
                            .highest_multiple = 15,
-                           .headroom = 1.0f,
+
                            .d_offset = offsetof(block_q2_k, d),
-                           .trials = 16,
-                           .weighted_trials = 16};
+                           .sums_residuals = true,
+                           .fits_super_scales = true,
+                           .trials = TRIALS,
+                           .weighted_trials = TRIALS};
 }
 
 INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial) {
-    const float inset[2] = {0.25f * (float)(trial / 4) - 0.25f, 0.25f * (float)(trial % 4) - 0.25f};
-    return trial_from_range(type, g, inset);
+    return trial_from_range(type, g, INSETS[trial]);
 }
 
 INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance) {
-    return weighted ? importance * (size + 1.25f) : size + 1.0f;
+    return weighted ? importance * square_root(size * size + 1.5f) : size + 0.3f;
 }
 
 INLINE void pack_scales(apr_type type, packed_blocks *out, size_t j, vuint scale, vuint min) {

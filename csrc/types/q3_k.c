@@ -48,25 +48,32 @@ INLINE tiling tiling_of(apr_type type, int inputs) { return (tiling){.outputs = 
 
 /* Encoding */
 
+/* For trial_from_peak, tuned on the weights of language models. From 6 on, the peak lands near level 3, not
+ * -4. */
+enum { TRIALS = 24 };
+static const float INSETS[TRIALS] = {-2.94f, -1.83f, -1.26f, -0.99f, -0.80f, -0.62f, -0.44f, -0.23f,
+                                     -0.01f, 0.20f,  0.39f,  0.56f,  0.72f,  0.86f,  1.10f,  1.38f,
+                                     6.08f,  6.39f,  6.65f,  6.85f,  7.03f,  7.26f,  7.88f,  8.62f};
+
 INLINE search_format format_of(apr_type type) {
     return (search_format){.group_length = 16,
                            .lowest_level = -4,
                            .highest_level = 3,
                            .lowest_multiple = -32,
                            .highest_multiple = 31,
-                           .headroom = 1.0f,
+
                            .d_offset = offsetof(block_q3_k, d),
-                           .trials = 16,
-                           .weighted_trials = 16};
+                           .fits_super_scales = true,
+                           .trials = TRIALS,
+                           .weighted_trials = TRIALS};
 }
 
 INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial) {
-    return trial_from_peak(type, g,
-                           trial < 11 ? 0.2f * (float)(trial - 5) : 6.4f + 0.3f * (float)(trial - 11));
+    return trial_from_peak(type, g, INSETS[trial]);
 }
 
 INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance) {
-    return weighted ? importance * (size + 2.0f) : size * size + 1.0f;
+    return weighted ? importance * square_root(size * size + 2.5f) : size * size + 2.0f;
 }
 
 INLINE void pack_scales(apr_type type, packed_blocks *out, size_t j, vuint scale, vuint min) {

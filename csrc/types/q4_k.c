@@ -108,6 +108,7 @@ INLINE search_format format_of(apr_type type) {
                            .lowest_multiple = 1,
                            .highest_multiple = 63,
                            .headroom = 1.015f,
+                           .sums_residuals = true,
                            .trials = 16,
                            .weighted_trials = 28};
 }

@@ -52,6 +52,7 @@ INLINE search_format format_of(apr_type type) {
                            .highest_multiple = 127,
                            .headroom = 1.03f,
                            .d_offset = offsetof(block_q6_k, d),
+                           .sums_residuals = true,
                            .trials = 16,
                            .weighted_trials = 16};
 }

@@ -73,6 +73,7 @@ INLINE search_format format_of(apr_type type) {
                            .lowest_level = (float)-code_of_zero(type),
                            .highest_level = (float)(top_code(type) - code_of_zero(type)),
                            .has_min = has_minimum(type),
+                           .sums_residuals = true,
                            .weighted_trials = has_minimum(type) ? 28 : 16};
 }
 

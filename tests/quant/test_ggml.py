@@ -1,5 +1,7 @@
 """Against ggml itself, also on real weights."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -14,10 +16,13 @@ from tests.quant.samples import (
     SEARCHES,
     assert_same_bits,
     awkward,
+    normal,
     random_blocks,
 )
 
 pytestmark = pytest.mark.models
+
+SCALE_SEARCHES = [each for each in SEARCHES if each[0] not in CODEBOOK_TYPES]
 
 
 @pytest.mark.parametrize("dtype", ROUNDED_TYPES)
@@ -42,15 +47,39 @@ def test_decoders_have_ggmls_bits(backend, dtype):
     )
 
 
+@pytest.mark.parametrize(("dtype", "weighted"), SCALE_SEARCHES)
+def test_error_is_below_ggmls_on_positive_values(dtype, weighted):
+    noise = normal(64, 1024)
+    importance = np.exp(normal(1024, seed=1)) if weighted else None
+    for x in (abs(noise), np.maximum(noise, 0), np.exp(noise), np.square(noise), abs(noise) + 2):
+        ours, theirs = apr.quantize(x, dtype, importance=importance).data, ggml.quantize(x, dtype, importance)
+        assert weights.error_ratios(x, ours, theirs, dtype, importance)[0] < 1
+
+
+@pytest.mark.parametrize("dtype", ["Q2_K", "Q4_K", "Q5_K"])
+def test_ggml_multiplies_by_blocks_whose_minimums_are_positive(dtype):
+    """Their dmin is negative, which ggml's own encoders never write."""
+    q, x = apr.quantize(abs(normal(1024)) + 2, dtype), normal(1024, seed=1) + 1
+    cpu, rounded, y = ggml.library("ggml-cpu"), np.empty(2048, np.uint8), np.empty(1, np.float32)
+    cpu.ggml_cpu_init()
+    cpu.quantize_row_q8_K(x.ctypes, rounded.ctypes, ctypes.c_int64(1024))
+    stride = ctypes.c_size_t(0)
+    dot = getattr(cpu, f"ggml_vec_dot_q{dtype[1:]}_q8_K")
+    dot(1024, y.ctypes, stride, q.data.ctypes, stride, rounded.ctypes, stride, 1)
+    assert y[0] == pytest.approx(apr.dequantize(q) @ x, rel=1e-3)
+
+
 @pytest.mark.parametrize("model", [GPT2, SMOLLM_135M])
-@pytest.mark.parametrize(("dtype", "weighted"), [each for each in SEARCHES if each[0] not in CODEBOOK_TYPES])
+@pytest.mark.parametrize(("dtype", "weighted"), SCALE_SEARCHES)
 def test_error_is_below_ggmls_on_every_tensor(model, dtype, weighted):
     importances = weights.importances(model) if weighted else {}
     ratios = {}
     for name, matrix in weights.matrices(model):
         if weighted and name not in importances:
             continue
-        x, importance = matrix[:8192], importances.get(name)  # ggml is slow on a whole vocabulary
+        # ggml is slow on a whole vocabulary, and on any whole matrix in the types of fewest bits.
+        rows = 96 if dtype in ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS") else 8192
+        x, importance = matrix[:rows], importances.get(name)
         if DTYPES[dtype].block_length == 256:
             x, importance = weights.in_super_blocks(x, importance)
         ours, theirs = apr.quantize(x, dtype, importance=importance).data, ggml.quantize(x, dtype, importance)

@@ -51,6 +51,9 @@ GGML_RMSE_AROUND_ONE = {
     "IQ4_XS": 0.02197,
 }
 
+# The same on abs(normal(2**14)).
+GGML_RMSE_POSITIVE = {"Q2_K": 0.1888, "Q4_K": 0.04284, "Q5_K": 0.02075}
+
 # These change only when the search is changed on purpose.
 GOLDEN = {
     ("Q4_K", False): "06b7e19791df544b",
@@ -63,10 +66,10 @@ GOLDEN = {
     ("Q4_K", True): "ddcafca1a704f002",
     ("Q5_K", True): "9261edf149b70470",
     ("Q6_K", True): "98b08b213988d391",
-    ("Q2_K", False): "15f6c23e56988a94",
-    ("Q2_K", True): "a43a1e1a02674711",
-    ("Q3_K", False): "d2d5986c2929871c",
-    ("Q3_K", True): "04185693ca7ac03f",
+    ("Q2_K", False): "fc0ab9648e2a95af",
+    ("Q2_K", True): "97a27322e2338b46",
+    ("Q3_K", False): "02bd8e7191743875",
+    ("Q3_K", True): "55eb7be932573ae2",
     ("IQ1_S", False): "d8fe167661d33294",
     ("IQ1_S", True): "8f9e7d128b71f37f",
     ("IQ1_M", False): "4ba46f3f09ce14c7",
@@ -81,10 +84,10 @@ GOLDEN = {
     ("IQ3_XXS", True): "77f2bc3d444620c8",
     ("IQ3_S", False): "74ac179814a1a1e1",
     ("IQ3_S", True): "d3bd2bcb853c6dd1",
-    ("IQ4_NL", False): "39a9d4d0a6554731",
-    ("IQ4_NL", True): "8c280981701ec851",
-    ("IQ4_XS", False): "c346c7124807a159",
-    ("IQ4_XS", True): "c284d784c26d7835",
+    ("IQ4_NL", False): "a5cbf9a9dfa2165e",
+    ("IQ4_NL", True): "50b0450a0131a509",
+    ("IQ4_XS", False): "5f14824a105bf6b2",
+    ("IQ4_XS", True): "909c9471438fa138",
 }
 
 
@@ -111,9 +114,14 @@ def test_error_is_a_percent_below_ggml(dtype):
 
 @pytest.mark.parametrize("dtype", SEARCHED_TYPES)
 def test_values_far_above_zero_are_as_close_as_ggmls(dtype):
-    """Their best minimum is positive, which the K types cannot store as they usually do."""
     x = 1 + 0.02 * normal(1, 2**14)
     assert np.sqrt(np.square(decoded(x, dtype) - x).mean()) < 1.02 * GGML_RMSE_AROUND_ONE[dtype]
+
+
+@pytest.mark.parametrize("dtype", GGML_RMSE_POSITIVE)
+def test_positive_values_get_positive_minimums(backend, dtype):
+    x = abs(normal(1, 2**14))
+    assert np.sqrt(np.square(decoded(x, dtype) - x).mean()) < 0.95 * GGML_RMSE_POSITIVE[dtype]
 
 
 @pytest.mark.parametrize(("dtype", "weighted"), SEARCHES)
