@@ -114,4 +114,7 @@ GOALS["job-gguf"] = Goal("GPT-2, F16 GGUF to Q4_K_M", "llama-quantize", 8)
 for name in ("IQ3_M", "IQ2_M"):
     GOALS[f"job-{name}"] = Goal(f"GPT-2, F16 GGUF to {name}", "llama-quantize", 12, 8)
 GOALS["job-folder-gpt2"] = Goal("GPT-2, folder to Q4_K_M GGUF", "converter and llama-quantize", 15)
+GOALS["job-folder-granite"] = Goal(
+    "Granite 1B experts, folder to Q4_K_M GGUF", "converter and llama-quantize", 15, 10
+)
 GOALS["job-folder-smollm"] = Goal("SmolLM2-360M, folder to Q4_K_M GGUF", "converter and llama-quantize", 8)

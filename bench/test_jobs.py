@@ -9,10 +9,10 @@ import pytest
 
 import apr
 from bench import llama, quality
-from tests.hub import GPT2, SMOLLM_360M, model_folder
+from tests.hub import GPT2, GRANITE_MOE, SMOLLM_360M, model_folder
 
 MIB = 1 << 20
-LARGEST_TRANSPOSED = {GPT2: 768 * 3072 * 4, SMOLLM_360M: 0}
+LARGEST_TRANSPOSED = {GPT2: 768 * 3072 * 4, SMOLLM_360M: 0, GRANITE_MOE: 0}
 
 
 def peak_memory(command):
@@ -132,7 +132,10 @@ def test_gguf_to_a_codebook_recipe(job, place, recipe):
     job(f"job-{recipe}", source, "ours.gguf", ["-q", recipe, *importance], peer, memory=250 * MIB, rounds=2)
 
 
-@pytest.mark.parametrize(("key", "name"), [("job-folder-gpt2", GPT2), ("job-folder-smollm", SMOLLM_360M)])
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [("job-folder-gpt2", GPT2), ("job-folder-smollm", SMOLLM_360M), ("job-folder-granite", GRANITE_MOE)],
+)
 def test_folder_to_q4_k_m(job, place, key, name):
     peer = [
         llama.convert_command(folder_for_the_converter(name, place), place / "between.gguf"),

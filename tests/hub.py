@@ -8,6 +8,7 @@ SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
 GRANITE_350M = "ibm-granite/granite-4.0-350m"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import struct
 import subprocess
 import sys
@@ -151,11 +152,11 @@ def flipped(data, position, bits=0x01):
 def sparse_model(path, shapes):
     """A safetensors file of float16 zeros that takes no room. Returns where its data starts."""
     header, end = {}, 0
-    for name, (rows, columns) in shapes.items():
+    for name, shape in shapes.items():
         header[name] = {
             "dtype": "F16",
-            "shape": [rows, columns],
-            "data_offsets": [end, end := end + 2 * rows * columns],
+            "shape": shape,
+            "data_offsets": [end, end := end + 2 * math.prod(shape)],
         }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

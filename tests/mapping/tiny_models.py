@@ -7,8 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from apr.architectures.rule import chosen
+from apr.mapping.families import family_of_config
 from tests.mapping.published import add_prediction_layer, in_turn, old_config
 from tests.mapping.tiny_tokenizers import save_tokenizer
+from tests.tiny import ROWS
 
 SIZES = {
     "hidden_size": 64,
@@ -322,7 +325,13 @@ TINY = {
     "gpt2": Tiny(
         "gpt2",
         "qwen2",
-        {"n_ctx": 512, "intermediate_size": None, "num_key_value_heads": None},
+        {
+            "n_ctx": 512,
+            "bos_token_id": None,
+            "eos_token_id": None,
+            "intermediate_size": None,
+            "num_key_value_heads": None,
+        },
         tolerance=GELU,
     ),
 }
@@ -352,3 +361,17 @@ def save_tiny_model(folder, tiny):
     if tiny.edit:
         tiny.edit(folder)
     return folder
+
+
+def config_and_shapes(row, **changes):
+    """A row's language model without transformers. The shapes come from our rules, so they prove nothing."""
+    config = (
+        {"model_type": TINY[row].model_type} | SIZES | TINY[row].settings | {"vocab_size": ROWS} | changes
+    )
+    architecture, settings = family_of_config(config)
+    architecture.read_config(settings, {})
+    return config, {
+        architecture.full_name(name): shape
+        for rule in chosen(architecture.rules(), lambda rule: True)
+        for name, shape in zip(rule.source_names(), rule.source_shapes(), strict=True)
+    }

@@ -39,6 +39,7 @@ class Transposed(GroupedData):
             if self._matrix is None:
                 if len(_loaded) >= _MOST_LOADED and (oldest := _loaded.popleft()()):
                     oldest._matrix = None
+                    oldest._source.release(0, oldest.size)
                 self._matrix = _whole(self._source)
                 _loaded.append(weakref.ref(self))
             return self._matrix

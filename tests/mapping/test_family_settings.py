@@ -1,0 +1,152 @@
+"""What the families refuse and report. test_families.py proves what they write."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import apr
+from apr.formats.huggingface.config import Files
+from apr.formats.opening import open_source
+from apr.mapping.counterparts import find_counterparts
+from apr.mapping.export import export_architecture
+from apr.mapping.families import family_of_config
+from apr.mapping.restore import to_hugging_face
+from apr.tensors.data import in_memory
+from apr.tensors.options import Access
+from apr.tensors.roles import Counterpart
+from tests.mapping.test_odd_input import ODD, refusals, variations
+from tests.mapping.tiny_models import config_and_shapes, rope
+from tests.tiny import Gguf, random_weights, write_folder
+
+LINEAR = "model.layers.0.linear_attn."
+
+
+def model(row, **changes):
+    config, shapes = config_and_shapes(row, **changes)
+    return config, random_weights(shapes)
+
+
+def gemma_rope(full, sliding="default"):
+    kinds = {"full_attention": full, "sliding_attention": sliding}
+    return {"rope_parameters": {layers: rope(kind)["rope_parameters"] for layers, kind in kinds.items()}}
+
+
+@pytest.mark.parametrize(
+    ("row", "changes", "message"),
+    [
+        ("granite", {"is_causal": False}, "is_causal"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("granitemoe", rope("yarn", factor=2, beta_fast=8), "beta_fast"),
+        ("granitemoe", {"num_experts_per_tok": 6}, "all of 5 experts, found 6"),
+        ("granitemoe", {"num_local_experts": 2**30}, "expert_count.*allows 1,024"),
+        ("granitehybrid", {"mamba_expand": 4}, "mamba_expand"),
+        ("granitehybrid", {"mamba_conv_bias": False}, "mamba_conv_bias"),
+        ("granitehybrid", {"mamba_proj_bias": True}, "mamba_proj_bias"),
+        ("granitehybrid", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
+        ("granitehybrid", {"layer_types": ["mamba"]}, "layer_types.*must list 2"),
+        ("qwen35", {"layer_types": ["sliding_attention"] * 3}, "layer_types.*sliding_attention"),
+        ("qwen35", {"linear_value_head_dim": 32}, "linear_value_head_dim"),
+        ("qwen35", {"attention_bias": True}, "attention_bias"),
+        ("qwen35", rope(mrope_section=[1, 2, 1]), "mrope_section"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"hidden_activation": "silu"}, "hidden_activation"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config.*sliding_window"),
+        ("gemma4", {"per_layer_config": {"3": {"head_dim": 32}}}, "per_layer_config.*one head size"),
+        ("gemma4", gemma_rope("yarn"), "'yarn'.*full_attention"),
+        ("gemma4", gemma_rope("default", "linear"), "'linear'.*sliding_attention"),
+    ],
+)
+def test_what_llama_cpp_would_run_differently_is_named(export, row, changes, message):
+    config, weights = model(row)
+    with pytest.raises((apr.UnsupportedError, apr.FormatError), match=message):
+        export(config | changes, weights)
+
+
+def test_a_missing_expert_is_named(export):
+    config, weights = model("qwen35moe")
+    del weights["model.layers.1.mlp.experts.3.up_proj.weight"]
+    with pytest.raises(
+        apr.FormatError, match=r"lacks the tensor 'model\.layers\.1\.mlp\.experts\.3\.up_proj"
+    ):
+        export(config, weights)
+
+
+def test_a_multimodal_folder_gives_its_language_model(export):
+    text, weights = model("qwen35")
+    config = {
+        "model_type": "qwen3_5",
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "text_config": text,
+    }
+    nested = {name.replace("model.", "model.language_model."): values for name, values in weights.items()}
+    out = export(config, nested | random_weights({"model.visual.pos_embed.weight": (4, 4)}))
+    np.testing.assert_equal(out.tensors, export(text, weights).tensors)
+    assert any("--mmproj" in note and "model.visual." in note for note in out.report.notes)
+
+
+def test_a_prediction_layer_that_only_the_config_has_is_not_counted(export):
+    out = export(*model("qwen35", mtp_num_hidden_layers=1))
+    assert out["qwen35.block_count"] == 3
+    assert "qwen35.nextn_predict_layers" not in out.stored
+
+
+def test_a_glob_reaches_a_stack_by_any_of_its_experts(export):
+    out = export(*model("qwen35moe"), tensor_types={"*layers.1.mlp.experts.4.up_proj*": "q8_0"})
+    assert [name for name, dtype in out.types.items() if dtype == "Q8_0"] == ["blk.1.ffn_up_exps.weight"]
+
+
+def test_fused_experts_in_a_gguf_come_back(export, tmp_path):
+    config, weights = model("qwen35moe", linear_num_value_heads=2)
+    with apr.open(export(config, weights).path) as file:
+        tensors, keys = {name: np.array(file[name]) for name in file}, file.read_file("metadata.gguf")
+    fused = np.concatenate([tensors.pop(f"blk.0.ffn_{part}_exps.weight") for part in ("gate", "up")], axis=1)
+    apr.save(
+        tensors | {"blk.0.ffn_gate_up_exps.weight": fused}, tmp_path / "m.gguf", files={"metadata.gguf": keys}
+    )
+    apr.convert(tmp_path / "m.gguf", f"{tmp_path}/back/")
+    restored = load_file(tmp_path / "back" / "model.safetensors")
+    np.testing.assert_array_equal(restored["model.layers.0.mlp.experts.gate_up_proj"], fused)
+
+
+@pytest.mark.parametrize("row", ["granitemoe", "qwen35moe"])
+def test_quantized_experts_are_split_and_stacked_without_loss(export, tmp_path, row):
+    config, weights = model(row, linear_num_value_heads=2)
+    apr.convert(write_folder(tmp_path / "model", config, weights), tmp_path / "m.apr", quantize="q8_0")
+    apr.convert(tmp_path / "m.apr", tmp_path / "m.gguf")
+    copied, direct = Gguf(tmp_path / "m.gguf"), export(config, weights, quantize="q8_0")
+    assert copied.types["blk.0.ffn_up_exps.weight"] == "Q8_0"
+    for name in (name for name in direct.types if "_exps" in name):
+        np.testing.assert_array_equal(copied.tensors[name], direct.tensors[name])
+
+
+def test_counterparts_tell_the_expert_and_whether_columns_move(tmp_path):
+    source = open_source(write_folder(tmp_path / "model", *model("qwen35moe")), Access())
+    architecture, found = find_counterparts(source)
+    assert architecture == "qwen35moe"
+    expert = found["model.layers.2.mlp.experts.3.down_proj.weight"]
+    assert expert == Counterpart("blk.2.ffn_down_exps.weight", False, 3)
+    assert found[f"{LINEAR}in_proj_z.weight"] == Counterpart("blk.0.attn_gate.weight", False)
+    assert found[f"{LINEAR}out_proj.weight"] == Counterpart("blk.0.ssm_out.weight", True)
+
+
+@pytest.mark.parametrize("row", ["granitehybrid-all", "qwen35moe", "gemma4-all"])
+def test_odd_settings_and_keys_give_a_result_or_a_clear_error(export, row):
+    config, weights = model(row, num_experts=2)
+    path = export(config, weights).path
+    source = open_source(path.parent / "model", Access())
+
+    def map_with(config):
+        files = {"config.json": in_memory(json.dumps(config).encode())}
+        find_counterparts(replace(source, files=files))
+        export_architecture(*family_of_config(config), source, Files(files), may_decode=False)
+
+    objects = [each for each in variations(config) if isinstance(each, dict)]
+    assert refusals(map_with, objects[::3]) > 50  # 3 has no factor in common with the count of odd values.
+    source = open_source(path, Access())
+    own = (key for key in source.metadata.custom if not key.startswith(("general.", "tokenizer.")))
+    changed = (apr.Metadata(custom={key: odd}) for key in own for odd in ODD[1::3])
+    assert refusals(to_hugging_face, (replace(source, metadata=metadata) for metadata in changed)) > 30
