@@ -37,6 +37,10 @@ class Data(ABC):
     def expect(self, start: int, stop: int) -> None:  # noqa: B027
         """Note that a range will be read soon."""
 
+    def seams(self, start: int, stop: int) -> list[int]:
+        """The places inside a range where its sources change. To `borrow` across one takes a copy."""
+        return []
+
     @property
     def step(self) -> int:
         """The size of the pieces that are best read at once."""

@@ -1,6 +1,7 @@
 """The lazy op that quantizes, dequantizes or casts a tensor."""
 
 import math
+from itertools import pairwise
 
 from apr.dtypes import DTYPES
 from apr.errors import QuantizationError, located
@@ -56,9 +57,16 @@ class RecodedData(GroupedData):
                 )
 
     def _recode(self, first: int, last: int, out: memoryview, importance: memoryview | None) -> None:
-        shape, position = self._tensor.shape, first * self._group_length
-        with self._tensor.data.borrow(first * self._source_group, last * self._source_group) as values:
-            try:
-                recode(values, self._from, out, self._to, shape=shape, first=position, importance=importance)
-            except QuantizationError as error:
-                raise QuantizationError(f"{self._place}: {error}") from None
+        source, shape, size = self._tensor.data, self._tensor.shape, self._source_group
+        # Piece by piece, so that each expert of a stack is read in place.
+        seams = (seam // size for seam in source.seams(first * size, last * size) if seam % size == 0)
+        for start, stop in pairwise((first, *seams, last)):
+            part, at = (
+                out[(start - first) * self.group : (stop - first) * self.group],
+                start * self._group_length,
+            )
+            with source.borrow(start * size, stop * size) as values:
+                try:
+                    recode(values, self._from, part, self._to, shape=shape, first=at, importance=importance)
+                except QuantizationError as error:
+                    raise QuantizationError(f"{self._place}: {error}") from None

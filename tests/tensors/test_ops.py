@@ -115,3 +115,10 @@ def test_negative_exp():
         values_of(op.forward(tensor_of(np.float32([100])), decode))
     with pytest.raises(apr.FormatError, match="must be negative"):
         values_of(op.backward(tensor_of(np.float32([1])), decode))
+
+
+def test_a_stack_is_quantized_from_its_sources_in_place(monkeypatch):
+    (stack,) = ops.Stack(3).apply([tensor_of(values) for values in VALUES], decode)
+    monkeypatch.setattr(stack.data, "read_into", None)
+    expected = gguf.quantize(VALUES, gguf.GGMLQuantizationType.Q8_0)
+    assert recoded(stack, "Q8_0", "").data.read() == expected.tobytes()

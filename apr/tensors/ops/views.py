@@ -1,6 +1,6 @@
 """Data whose bytes are those of other Data, in another order. They move whole runs, such as rows."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -45,6 +45,9 @@ class Spans(Data):
         for data, low, high in self._within(start, stop):
             return data.view(low, high) if high - low == stop - start else None
         return None
+
+    def seams(self, start: int, stop: int) -> list[int]:
+        return self._starts[bisect_right(self._starts, start) : bisect_left(self._starts, stop)]
 
     def check(self, start: int, stop: int) -> None:
         for data, low, high in self._within(start, stop):
