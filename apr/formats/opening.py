@@ -20,23 +20,24 @@ Origin = Path | IO[bytes] | Storage
 def open_source(origin: Origin, access: Access) -> Source:
     """A path, a folder, `hf://owner/name`, a URL or a file object as a source."""
     if isinstance(origin, str | os.PathLike):
-        path, name = os.fsdecode(origin), None
-        if path.startswith("hf://"):
+        path, name, notes = os.fsdecode(origin), None, list[str]()
+        if path.startswith("hf://") and not path.startswith("hf://buckets/"):  # A bucket is a URL to fsspec.
             from apr.formats.huggingface.hub import fetch
 
             with located(path):
-                access.keys.check_protection(signed=path.endswith(".apr"), encrypted=path.endswith(".apr"))
-                path, name = fetch(path)
+                is_apr = path.rstrip("/").endswith(".apr")  # Or it would be refused after the download.
+                access.keys.check_protection(signed=is_apr, encrypted=is_apr)
+                path, name, notes = fetch(path)
         if os.path.isdir(path):
             from apr.formats.huggingface.folder import open_folder
 
             with located(os.fsdecode(origin)):
-                return _admitted(open_folder(path, access, name), access)
+                return _with_access_applied(open_folder(path, access, name).noting(*notes), access)
         origin = path
     storage = open_storage(origin, access)
     try:
         with located(storage.name):
-            return _admitted(opener_of(storage, access)(storage, access), access)
+            return _with_access_applied(opener_of(storage, access)(storage, access), access)
     except BaseException:
         storage.close()
         raise
@@ -47,10 +48,14 @@ def open_storage(origin: Origin, access: Access) -> Storage:
         return origin
     if isinstance(origin, str) and not re.match(r"([a-zA-Z][\w+]+::)*[a-zA-Z][\w+]+://", origin):
         return LocalFile(origin, mmap=access.mmap)
-    from apr.storage.remote import FileObject, Url
-
     if isinstance(origin, str):
-        return Url(origin, access.storage_options)
+        from apr.storage.http import HttpFile
+        from apr.storage.remote import FsspecFile
+
+        remote = HttpFile if origin.startswith(("http://", "https://")) else FsspecFile
+        return remote(origin, access.storage_options)
+    from apr.storage.file_object import FileObject
+
     if isinstance(origin, os.PathLike) or not (hasattr(origin, "read") and hasattr(origin, "seek")):
         hint = (
             "; load_from_bytes and inspect_bytes take bytes" if isinstance(origin, bytes | bytearray) else ""
@@ -59,6 +64,6 @@ def open_storage(origin: Origin, access: Access) -> Storage:
     return FileObject(origin)
 
 
-def _admitted(source: Source, access: Access) -> Source:
+def _with_access_applied(source: Source, access: Access) -> Source:
     access.keys.check_protection(signed=source.envelope.trusted, encrypted=source.envelope.encrypted)
     return replace(source, max_size=access.max_size)

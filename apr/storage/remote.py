@@ -1,4 +1,4 @@
-"""Seekable file objects and URLs, of which only the needed ranges are fetched."""
+"""Files at URLs, of which only the needed ranges are fetched."""
 
 import bisect
 import errno
@@ -6,57 +6,28 @@ import os
 import posixpath
 import re
 import threading
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from functools import cached_property
+from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
 from apr import _kernels
 from apr.constants import ALIGNMENT, MIB
-from apr.errors import needs_extra
+from apr.errors import AprError, needs_extra
 from apr.storage.base import Storage
-from apr.storage.pinned import PinnedFile
-from apr.storage.watch import note_read
+from apr.storage.pinned import changed
+from apr.storage.watch import Input, note_read
 
 _REQUEST_SIZE = 16 * MIB
 _REPLIES_KEPT = 4
-
-
-class FileObject(Storage):
-    """A caller's binary file object, from its first byte. It stays the caller's to close."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        name = getattr(file, "name", None)
-        self.name = name if isinstance(name, str) else "<file object>"
-        if not isinstance(file.read(0), bytes):
-            raise TypeError(f"{self.name} must be opened in binary mode ('rb')")
-        if hasattr(file, "seekable") and not file.seekable():
-            raise ValueError(f"{self.name} cannot seek; read it whole and use load_from_bytes")
-        file.seek(0, os.SEEK_END)
-        self.size = file.tell()
-        self._file = file
-        self._lock = threading.Lock()
-        with suppress(AttributeError, OSError):  # It may have no descriptor.
-            self.pinned = PinnedFile(self.name, os.fstat(file.fileno()))
-            self.pinned.fstat = lambda: os.fstat(file.fileno())
-
-    def watch(self) -> None:
-        if self.pinned:
-            note_read(self.pinned)
-
-    def _fill(self, offset: int, out: memoryview) -> None:
-        with self._lock:
-            self._file.seek(offset)
-            while len(out) and (data := self._file.read(len(out))):
-                out[: len(data)] = data
-                out = out[len(data) :]
-        self.watch()
-        if len(out):
-            raise OSError(errno.EIO, f"it ended before its {self.size:,} bytes", self.name)
+# What fsspec's file systems call the properties that tell one version of a file from another.
+_VERSION_KEYS = {"size", "etag", "generation", "ino", "mtime", "lastmodified", "last_modified", "created"}
 
 
 class _Replies:
-    """The latest replies of all URLs together, so that a model of many shards keeps no more than one file."""
+    """The latest replies of all URLs together, so that memory does not grow with the number of shards."""
 
     def __init__(self) -> None:
         self._kept: list[tuple[Storage, int, bytes]] = []
@@ -77,14 +48,14 @@ class _Replies:
 _replies = _Replies()
 
 
-class Url(Storage):
-    """A file that fsspec reaches. Expected ranges that touch are fetched in one request."""
+class RemoteFile(Storage):
+    """A file at a URL. Expected ranges that touch are fetched in one request."""
 
     remote = True
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         with needs_extra("remote", "reading a URL"):
-            import fsspec
+            import fsspec  # noqa: F401
 
         self._url, self._options = url, dict(options)
         parts = urlsplit(url)
@@ -93,19 +64,28 @@ class Url(Storage):
         self._lock = threading.Lock()
         self._expected: list[tuple[int, int]] = []
         with self._as_os_error():
-            self._system, self._path = fsspec.core.url_to_fs(url, **options)
-            size = self._system.size(self._path)
+            size = self._open()
         if size is None:
             raise OSError(errno.EIO, "the server does not tell the file's size; download it first", self.name)
         self.size = size
+
+    @abstractmethod
+    def _open(self) -> int | None:
+        """Record which version of the file this is, and return its size."""
+
+    @abstractmethod
+    def _fetch(self, start: int, stop: int) -> bytes:
+        """A range of that version, or all of it."""
 
     @contextmanager
     def _as_os_error(self) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, "not found, or out of reach", self.name) from None
+            raise FileNotFoundError(errno.ENOENT, "not found", self.name) from None
         except Exception as error:  # Each protocol's client has errors of its own.
+            if isinstance(error, AprError) or getattr(error, "filename", None) == self.name:
+                raise
             cause = re.sub(r"\w+://[^\s'\"]+", lambda _: self.name, str(error)) or type(error).__name__
             raise OSError(errno.EIO, f"cannot be fetched: {cause}", self.name) from None
 
@@ -134,7 +114,7 @@ class Url(Storage):
             return kept
         start, stop = self._take_request(offset, size)
         with self._as_os_error():
-            reply = self._system.cat_file(self._path, start=start, end=stop)
+            reply = self._fetch(start, stop)
         if len(reply) == self.size:
             start = 0  # A server that ignores Range sends everything, so once is enough.
         elif len(reply) != stop - start:
@@ -144,7 +124,7 @@ class Url(Storage):
         return memoryview(reply)[offset - start :]
 
     def _take_request(self, offset: int, size: int) -> tuple[int, int]:
-        """The range to ask for: the expected bytes around `offset`, which are then expected no more."""
+        """The range to request: the expected bytes around `offset`, which are taken off the list."""
         index = bisect.bisect_right(self._expected, offset, key=lambda span: span[1])
         if index == len(self._expected) or self._expected[index][0] > offset:
             return offset, offset + size
@@ -156,16 +136,55 @@ class Url(Storage):
         ]
         return start, stop
 
-    def sibling(self, name: str) -> "Url":
+    def sibling(self, name: str) -> Self:
         parts = urlsplit(self._url)
         name = quote(name) if parts.scheme in ("http", "https") else name
         folder = posixpath.dirname(f"{parts.netloc}{parts.path}")
-        return Url(
+        return type(self)(
             f"{parts.scheme}://{folder}/{name}{'?' if parts.query else ''}{parts.query}", self._options
         )
 
     def close(self) -> None:
         _replies.forget(self)
 
-    def __reduce__(self) -> tuple[type["Url"], tuple[str, dict[str, Any]]]:
-        return Url, (self._url, self._options)
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker makes its own connection, and demands the same version."""
+        return {key: value for key, value in vars(self).items() if key not in ("_lock", "_system")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock(), _expected=[])
+
+
+class FsspecFile(RemoteFile, Input):
+    """A file of any protocol that fsspec knows. Its version is looked up again after it has been read."""
+
+    @cached_property
+    def _system(self) -> tuple[Any, str]:
+        import fsspec
+
+        system, path = fsspec.core.url_to_fs(self._url, **self._options)
+        return system, path
+
+    def _look_up(self) -> dict[str, Any]:
+        system, path = self._system
+        system.invalidate_cache(path)
+        return {key.lower(): value for key, value in system.info(path).items() if key.lower() in _VERSION_KEYS}
+
+    def _open(self) -> int | None:
+        self._version = self._look_up()
+        return self._version.get("size")
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        system, path = self._system
+        try:
+            reply: bytes = system.cat_file(path, start=start, end=stop)
+        finally:
+            note_read(self)
+        return reply
+
+    def check_unchanged(self) -> None:
+        with self._as_os_error():
+            version = self._look_up()
+        if any(version.get(key, value) != value for key, value in self._version.items()):
+            _replies.forget(self)
+            raise changed(self.name)
