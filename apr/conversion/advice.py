@@ -63,7 +63,9 @@ def warnings_of(
     if policy.overrides:
         names = [known_as for name, tensor in mapped.items() for known_as in (name, *tensor.origins)]
         yield from (_unmatched(glob, names) for glob in policy.override_globs.unmatched(names))
-    yield from (_unmatched(glob, list(opened)) for glob in policy.exact.unmatched(opened))
+    if policy.exact:
+        names = [known_as for name, tensor in opened.items() for known_as in (name, *tensor.origins)]
+        yield from (_unmatched(glob, names) for glob in policy.exact.unmatched(names))
 
 
 def _unmatched(glob: str, names: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 import time
 
+from apr.checkpoints.wrappers import unwrap_checkpoint
 from apr.conversion.advice import check_importance, warnings_of
 from apr.conversion.describe import describe_model
 from apr.conversion.destination import ModelOutput, removal_notes
@@ -47,7 +48,7 @@ def convert_source(
     decoded_size = _decoded_size(source, target)
 
     with located(source.name):
-        described = policy.mark_exact(describe_model(source, options))
+        described = policy.mark_exact(describe_model(unwrap_checkpoint(source, target.naming), options))
         mapped = map_tensors(described, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast))
         mapped = target.prepare(mapped)
         plan = plan_types(mapped, policy, target.storable(mapped))
@@ -69,7 +70,7 @@ def convert_source(
         seconds=0 if dry_run else time.perf_counter() - started,
         tensors=tuple(rows),
         notes=(*encoded.notes, *removal_notes(output)),
-        warnings=(*unguided, *warnings_of(rows, policy, source.tensors, mapped.tensors)),
+        warnings=(*unguided, *warnings_of(rows, policy, described.tensors, mapped.tensors)),
     )
 
 

@@ -1,4 +1,4 @@
-"""Keeping the GGUF keys that describe a model's types true once the types have been chosen."""
+"""Keeping the config and GGUF keys that describe a model's types true once the types have been chosen."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from apr.constants import GGUF_KEYS_FILE
+from apr.conversion.config_dtype import with_cast_dtype
 from apr.dtypes import GGML_TYPES
 from apr.planning.policy import Policy
 from apr.planning.recipes import RECIPES
@@ -23,6 +24,8 @@ def label_types(
     encoded: Source, before: Source, naming: Naming, policy: Policy, importance: "Importance | None"
 ) -> Source:
     """A GGUF file gets new labels. Any other format keeps the old keys, marked as out of date."""
+    files = {path: with_cast_dtype(path, data, policy) for path, data in encoded.files.items()}
+    encoded = replace(encoded, files=files)
     if GGUF_KEYS_FILE not in encoded.files:
         return encoded
     from apr.formats.gguf.metadata import RETYPED, retyped

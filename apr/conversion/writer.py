@@ -14,6 +14,7 @@ from apr.container.streamed import open_streamed
 from apr.container.target import StreamedTarget
 from apr.container.writing import describe, items_of, new_settings
 from apr.conversion.advice import check_importance, warnings_of
+from apr.conversion.config_dtype import with_cast_dtype
 from apr.conversion.convert import convert_source
 from apr.conversion.describe import attachment, describe_model
 from apr.conversion.destination import ModelOutput, removal_notes
@@ -142,7 +143,7 @@ class Writer:
             access = Access(Keyring(identities=(self._identity,) if self._identity else ()))
             with closing(open_streamed(LocalFile(file.output.path, mmap=True), access)) as gathered:
                 options: SaveOptions = {**self._options, "metadata": None, "files": None}
-                named = replace(gathered, name=self._source.name)
+                named = replace(gathered, name=self._source.name, format="memory")
                 return convert_source(named, self._path, self._kind, options, policy=self._policy)
         return Report(
             source="<arrays>",
@@ -161,7 +162,7 @@ class Writer:
     def _attach(self, path: str, data: Data) -> None:
         self._open_file()
         self._paths.add(path, ValueError)
-        self._append({}, {path: data}, data.size)
+        self._append({}, {path: with_cast_dtype(path, data, self._policy)}, data.size)
 
     def _append(self, tensors: Mapping[str, Tensor], files: Mapping[str, Data], input_size: int) -> None:
         with self._aborting_on_error() as file:

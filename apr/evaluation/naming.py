@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from apr.checkpoints.wrappers import unwrapped, wrapper_prefix
 from apr.constants import GGUF_KEYS_FILE
 from apr.errors import FormatError, LimitError, UnsupportedError, some_of
 from apr.formats.huggingface.config import CONFIG
@@ -26,6 +27,14 @@ class Matched(NamedTuple):
 
 
 def match_names(a: Source, b: Source) -> Matched:
+    if wrapper_prefix(a) != wrapper_prefix(b):
+        matched = match_names(unwrapped(a), unwrapped(b))
+        notes = [
+            f"{s.name} is compared without its prefix {prefix!r}"
+            for s in (a, b)
+            if (prefix := wrapper_prefix(s))
+        ]
+        return matched._replace(notes=(*notes, *matched.notes))
     if _has_gguf_names(a) == _has_gguf_names(b):
         return Matched(a.tensors, b.tensors)
     if _has_gguf_names(b):

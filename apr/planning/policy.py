@@ -64,7 +64,11 @@ class Policy:
         if not self.exact:
             return source
         tensors = source.tensors
-        marked = {tensors[name].alias or name for name in tensors if self.exact.first_match([name])}
+        marked = {
+            tensors[name].alias or name
+            for name in tensors
+            if self.exact.first_match([name, *tensors[name].origins])
+        }
         return replace(
             source,
             tensors={

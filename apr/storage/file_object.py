@@ -42,5 +42,3 @@ class FileObject(Storage):
         self.watch()
         if len(out):
             raise OSError(errno.EIO, f"it ended before its {self.size:,} bytes", self.name)
-
-

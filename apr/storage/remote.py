@@ -2,13 +2,12 @@
 
 import bisect
 import errno
-import os
 import posixpath
 import re
 import threading
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
@@ -168,7 +167,9 @@ class FsspecFile(RemoteFile, Input):
     def _look_up(self) -> dict[str, Any]:
         system, path = self._system
         system.invalidate_cache(path)
-        return {key.lower(): value for key, value in system.info(path).items() if key.lower() in _VERSION_KEYS}
+        return {
+            key.lower(): value for key, value in system.info(path).items() if key.lower() in _VERSION_KEYS
+        }
 
     def _open(self) -> int | None:
         self._version = self._look_up()

@@ -81,21 +81,6 @@ def test_what_is_not_taken_or_not_replaced_is_noted(folder, path):
     assert "tokenizer.model" in apr.save(MODEL, folder, files={"config.json": "{}"}).notes[0]
 
 
-def test_a_sharded_file_on_the_hub_comes_with_its_shards(tmp_path, monkeypatch):
-    from huggingface_hub.utils import filter_repo_objects
-
-    def download(repo, *, revision, allow_patterns):
-        for name in filter_repo_objects(os.listdir(tmp_path), allow_patterns=allow_patterns):
-            os.renames(tmp_path / name, tmp_path / "cache" / name)
-        return str(tmp_path / "cache")
-
-    apr.save(MODEL, tmp_path / "m.apr", shard_size=1)
-    apr.save(MODEL, tmp_path / "m-other.apr")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert_same(apr.load("hf://owner/name/m.apr"), MODEL)
-    assert (tmp_path / "m-other.apr").exists()
-
-
 def test_a_bad_readme_costs_only_the_card(folder, path):
     (folder / "README.md").write_text("---\n: [\n---\n")
     assert "no model card" in apr.convert(folder, path).notes[-1]
@@ -132,23 +117,32 @@ def test_attached_files_never_leave_the_folder(tmp_path):
     assert (os.listdir(tmp_path / "elsewhere"), os.listdir(tmp_path / "out")) == ([], ["link"])
 
 
-def test_the_hub_is_asked_only_for_what_is_needed(folder, monkeypatch):
-    from huggingface_hub.utils import filter_repo_objects
+@pytest.mark.parametrize("name", ["model", "consolidated"])
+def test_the_files_that_macos_leaves_are_ignored(tmp_path, path, name):
+    folder = tmp_path / "tiny"
+    apr.save(MODEL, f"{folder}/", files=FILES)
+    (folder / "model.safetensors").rename(folder / f"{name}.safetensors")
+    for file in list(folder.rglob("*")):
+        file.with_name(f"._{file.name}").write_bytes(b"\0\5\x16\7")
+    assert apr.convert(folder, path).notes == ()
+    assert apr.inspect(path).files.keys() == FILES.keys()
+    assert apr.convert(path, folder).notes == ()
 
-    asked = []
 
-    def download(repo, *, revision, allow_patterns):
-        there = [*os.listdir(folder), "onnx/model.onnx", "onnx/config.json", "pytorch_model.bin", "runs/log"]
-        asked.append((repo, revision, set(filter_repo_objects(there, allow_patterns=allow_patterns))))
-        return str(folder)
+README = "---\nlicense: mit\n---\n\n# Café\n\nOne.\nTwo.\n"
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert apr.inspect("hf://owner/name@v2").metadata.model_name == "owner/name"
-    needed = {
-        "README.md",
-        "config.json",
-        "tokenizer.model",
-        "model.safetensors.index.json",
-        *map(shard, (1, 2, 3)),
-    }
-    assert asked == [("owner/name", "v2", needed)]
+
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_a_readme_may_have_any_line_ends(folder, end):
+    (folder / "README.md").write_bytes(README.replace("\n", end).encode("utf-8-sig"))
+    card = apr.inspect(folder).metadata.model_card
+    assert (card.license, card.name, card.description) == ("mit", "Café", "One.\nTwo.")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_readme_that_is_not_utf8_is_attached_and_named(folder, path, encoding):
+    (folder / "README.md").write_bytes(README.encode(encoding))
+    assert any("README.md" in note and "not UTF-8" in note for note in apr.convert(folder, path).notes)
+    with apr.open(path) as reader:
+        assert reader.metadata.model_card is None
+        assert reader.read_file("README.md") == README.encode(encoding)

@@ -35,6 +35,7 @@ WRITES = {
     "safetensors": ("m.safetensors", apr.save),
     "gguf": ("m.gguf", apr.save),
     "folder": ("m/", apr.save),
+    "sharded folder": ("m/", lambda model, path: apr.save(model, path, shard_size=1)),
 }
 
 
@@ -149,12 +150,12 @@ def test_a_real_limit_on_size_fails_the_command(tmp_path, path):
     assert (process.returncode, which(path), listing(tmp_path)) == (1, 0, ["in.apr", "model.apr"])
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_ends_a_long_job_cleanly(tmp_path, path, number):
     source = tmp_path / "in.safetensors"
     sparse_model(source, {"w": (1 << 25, 1024)})  # 64 GiB
     apr.save(OLD, path)
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    restore = lambda: signal.signal(number, signal.SIG_DFL)  # noqa: E731
     with command("convert", source, path, "--force", "--compress", "zstd", preexec_fn=restore) as process:
         while not any(entry.stat().st_size for entry in tmp_path.glob(".*.partial")):
             assert process.poll() is None
@@ -163,6 +164,20 @@ def test_a_signal_ends_a_long_job_cleanly(tmp_path, path, number):
         assert "Traceback" not in process.communicate(timeout=5)[1]
     assert (process.returncode, which(path)) == (128 + number, 0)
     assert listing(tmp_path) == ["in.safetensors", "model.apr"]
+
+
+def test_nohup_still_ignores_a_hangup(tmp_path, path):
+    sparse_model(tmp_path / "in.safetensors", {"w": (1 << 25, 1024)})
+    nohup = lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)  # noqa: E731
+    with command(
+        "convert", tmp_path / "in.safetensors", path, "--compress", "zstd", preexec_fn=nohup
+    ) as process:
+        while not list(tmp_path.glob(".*.partial")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.send_signal(signal.SIGHUP)
+        process.send_signal(signal.SIGTERM)
+    assert process.returncode == 128 + signal.SIGTERM
 
 
 def test_modes_follow_the_umask_or_the_old_file(path):

@@ -16,7 +16,7 @@ from apr.formats.huggingface.weights import WEIGHTS, index_of, read_index
 from apr.tensors.shards import ShardName, shard_glob, unsharded
 
 _ADDRESS = re.compile(
-    r"hf://(?:(?P<type>model|dataset|space|kernel)s/)?(?P<repo>[^/@]+(?:/[^/@]+)?)"
+    r"hf://(?:(?P<type>model|dataset|space|kernel)s/)?(?P<repo>[^/@]+(?:/[^/@]+)?+)"
     r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/\w+/\w+|[^/]+))?(?:/(?P<path>[^/]+(?:/[^/]+)*))?/*"
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -153,7 +153,9 @@ def _missing_attachments(snapshot: _Snapshot, prefix: str, attached: Collection[
     snapshot.require([f"{prefix}config.json"])
     if any(glob.glob(pattern, root_dir=snapshot.root) for pattern in tokenizer):
         snapshot.require([path for path in _matching(missing, tokenizer) if "/" not in path[len(prefix) :]])
-    return [f"left out, as the Hub is out of reach and the cache lacks them: {', '.join(missing)}"] * bool(missing)
+    return [f"left out, as the Hub is out of reach and the cache lacks them: {', '.join(missing)}"] * bool(
+        missing
+    )
 
 
 def _matching(paths: Iterable[str], patterns: Collection[str]) -> list[str]:

@@ -1,0 +1,155 @@
+"""hf:// addresses, through the real client against a Hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+import safetensors.numpy
+
+import apr
+from apr.formats.huggingface.hub import parse_address
+from tests.support import assert_same, weights
+from tests.tiny import write_gguf
+
+MODEL = {f"t{index}": weights(8, 32, seed=index) for index in range(2)}
+FIRST, SECOND = "1" * 40, "2" * 40
+SMALL_FILES = {"README.md": "# Tiny", "config.json": "{}", "tokenizer.json": "{}", "chat_template.jinja": "x"}
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Each commit is a subfolder of `server.folder`."""
+
+    def do_GET(self):
+        server = self.server
+        place, _, rest = urlsplit(self.path).path.partition("owner/name")
+        action, revision, *path = map(unquote, (rest.strip("/") or "revision/main").split("/"))
+        commit = server.branches.get(revision, revision)
+        server.places.add(place)
+        if action == "revision":
+            body = json.dumps({"id": "owner/name", "sha": commit}).encode()
+            server.branches |= server.moves
+        elif action == "tree":
+            files = (file for file in (server.folder / commit).rglob("*") if file.is_file())
+            names = {str(file.relative_to(server.folder / commit)): file.stat().st_size for file in files}
+            rows = [{"type": "file", "path": name, "size": size, "oid": "0"} for name, size in names.items()]
+            body = json.dumps(rows).encode()
+        else:
+            body = server.folder.joinpath(commit, *path).read_bytes()
+            server.fetched.add("/".join(path))
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder, server.branches, server.moves = tmp_path / "hub", {"main": FIRST}, {}
+        server.fetched, server.places, server.repo = set(), set(), tmp_path / "hub" / FIRST
+        server.repo.mkdir(parents=True)
+        address = f"http://127.0.0.1:{server.server_port}"
+        download = partial(huggingface_hub.snapshot_download, endpoint=address, token=False)
+        monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def write_indexed(folder, model):
+    """Shards named as Qwen3.5's are. Returns the names of the files."""
+    folder.mkdir(exist_ok=True)
+    places = {name: f"model.safetensors-{n:05}-of-00002.safetensors" for n, name in enumerate(model, 1)}
+    for name, file in places.items():
+        safetensors.numpy.save_file({name: model[name]}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return {"model.safetensors.index.json", *places.values()}
+
+
+@pytest.mark.parametrize("kind", ["", "models/", "datasets/", "spaces/"])
+@pytest.mark.parametrize(
+    "revision", ["", "@v1.0", "@a%2Fb", "@refs/pr/3", "@refs/convert/x-1.2", "@refs%2Fpr%2F3"]
+)
+@pytest.mark.parametrize("path", ["", "/", "/sub", "/sub/", "/a/b@1 %20.gguf"])
+def test_an_address_means_what_it_does_to_the_client(kind, revision, path):
+    address = f"hf://{kind}owner/name{revision}{path}"
+    expected = huggingface_hub.parse_hf_uri(address)
+    assert parse_address(address) == (expected.type, expected.id, expected.revision, expected.path_in_repo)
+
+
+@pytest.mark.parametrize("address", ["hf://", "hf://a/b@", "hf://a/b//c", "hf://a/b/../c"])
+def test_a_malformed_address(hub, address):
+    with pytest.raises(ValueError, match="expected hf://owner/name"):
+        apr.inspect(address)
+    assert not hub.places
+
+
+def test_shards_come_from_the_index_and_from_one_commit(hub):
+    needed = write_indexed(hub.repo, MODEL) | {"config.json"}
+    for name in ("config.json", "model-00001-of-00009.safetensors", "pytorch_model.bin", "model.onnx"):
+        (hub.repo / name).write_text("{}")
+    write_indexed(hub.folder / SECOND, {name: array + 1 for name, array in MODEL.items()})
+    hub.moves = {"main": SECOND}
+    with apr.open("hf://models/owner/name") as reader:
+        assert_same(dict(reader), MODEL)
+        assert reader.metadata.model_name == "owner/name"
+    assert hub.fetched == needed
+
+
+def test_shards_without_an_index(hub):
+    apr.save(MODEL, hub.repo, shard_size=1)
+    (hub.repo / "model.safetensors.index.json").unlink()
+    assert_same(apr.load("hf://owner/name"), MODEL)
+
+
+def test_a_subfolder_on_a_branch_of_a_data_set(hub):
+    needed = write_indexed(hub.repo / "text [1]", MODEL)
+    apr.save({"other": weights(2)}, hub.repo, files=SMALL_FILES)
+    hub.branches = {"feature/x": FIRST}
+    assert_same(apr.load("hf://datasets/owner/name@feature%2Fx/text [1]/"), MODEL)
+    assert hub.fetched == {f"text [1]/{name}" for name in needed}
+    assert hub.places == {"/api/datasets/", "/datasets/"}
+    with pytest.raises(apr.FormatError, match="no file 'absent'"):
+        apr.load(f"hf://datasets/owner/name@{FIRST}/absent")
+
+
+def test_a_file_comes_with_its_other_parts(hub):
+    apr.save(MODEL, hub.repo / "m.apr", shard_size=1)
+    (hub.repo / "m.apr").rename(hub.repo / "renamed.apr")
+    write_gguf(hub.repo / "m.gguf", MODEL, split_max_tensors=1)
+    needed = {file.name for file in hub.repo.iterdir()}
+    shutil.copy(hub.repo / "renamed.apr", hub.repo / "m-00001-of-00007.gguf")
+    for name in ("renamed.apr", "m-00002-of-00002.gguf"):
+        assert_same(apr.load(f"hf://owner/name/{name}"), MODEL)
+    assert hub.fetched == needed
+
+
+@pytest.mark.parametrize("lacking", ["README.md", "config.json", "chat_template.jinja", "model.safetensors"])
+def test_offline_only_what_matters_must_be_cached(hub, monkeypatch, path, lacking):
+    apr.save(MODEL, hub.repo, files=SMALL_FILES)
+    huggingface_hub.snapshot_download("owner/name", ignore_patterns=[lacking])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    if lacking == "README.md":
+        assert "cache lacks them: README.md" in apr.convert("hf://owner/name", path).notes[-1]
+        assert_same(apr.load(path), MODEL)
+    else:
+        with pytest.raises(OSError, match=f"the cache lacks '{lacking}'"):
+            apr.convert("hf://owner/name", path)
