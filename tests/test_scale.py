@@ -8,7 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from subprocess import DEVNULL, Popen
+from subprocess import DEVNULL, PIPE, Popen
 
 import gguf
 import numpy as np
@@ -99,7 +99,7 @@ with apr.Writer(sys.argv[1], sync=False, threads=2) as writer:
 
 @pytest.fixture
 def cluster(tmp_path_factory):
-    """A real scheduler and two workers, all on loopback. Gives the address and the workers."""
+    """A real scheduler and two workers, all on loopback. Gives the address and the processes."""
     import distributed
 
     folder = tmp_path_factory.mktemp("dask")
@@ -114,7 +114,7 @@ def cluster(tmp_path_factory):
         with distributed.Client(scheduler_file=folder / "scheduler.json", timeout=60) as client:
             client.wait_for_workers(2, timeout=60)
             address = client.scheduler.address
-        yield address, processes[1:]
+        yield address, processes
     finally:
         for process in processes:
             process.kill()
@@ -122,7 +122,7 @@ def cluster(tmp_path_factory):
 
 
 def test_a_cluster_survives_a_killed_worker(cluster, tmp_path, run, fixed_clock):
-    address, workers = cluster
+    address, (_, *workers) = cluster
     with apr.Writer("in.apr", sync=False) as writer:
         for index in range(24):
             writer.add_tensor(f"t{index}", weights(2048, 2048, seed=index))
@@ -157,3 +157,30 @@ def test_a_cluster_survives_a_killed_worker(cluster, tmp_path, run, fixed_clock)
         {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("here", "there")
     )
     assert here == there
+
+
+def test_a_lost_scheduler_is_a_message(cluster, tmp_path):
+    address, (scheduler, *_) = cluster
+    sparse_model(tmp_path / "in.safetensors", {f"t{index}": (1 << 16, 1024) for index in range(400)})
+    flags = ["--compress", "zstd", "--shard-size", "1", "--cluster", address]
+    arguments = [
+        sys.executable,
+        "-m",
+        "apr",
+        "convert",
+        tmp_path / "in.safetensors",
+        tmp_path / "m.apr",
+        *flags,
+    ]
+    with Popen(arguments, cwd=ROOT, stderr=PIPE, text=True) as command:
+        while not list(tmp_path.glob(".*.partial/*/*")):
+            assert command.poll() is None
+            time.sleep(0.01)
+        scheduler.kill()
+        try:
+            message = command.communicate(timeout=120)[1]
+        finally:
+            command.kill()
+    assert "Traceback" not in message
+    assert "scheduler" in message.splitlines()[-1]
+    assert (command.returncode, os.listdir(tmp_path)) == (1, ["in.safetensors"])

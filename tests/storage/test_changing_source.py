@@ -106,8 +106,8 @@ def _in_tmp_path(tmp_path, monkeypatch):
 @pytest.mark.parametrize("change", CHANGES)
 def test_every_format_and_operation(tmp_path, name, change):
     for operation in OPERATIONS:
-        if (name, operation) == ("split gguf", "folder"):
-            continue  # It has no architecture to restore.
+        if (name, operation) in (("split gguf", "folder"), ("pytorch", "load")):
+            continue  # The first has no architecture to restore, and the second is read whole on opening.
         source, part, new = prepare(tmp_path, name)
         with pytest.raises(apr.FormatError, match=f"{part.name}: it has changed since it was opened"):
             OPERATIONS[operation](source, threads=2, progress=once(lambda: change(part, new)))  # noqa: B023
