@@ -21,7 +21,8 @@ typedef struct {
     apr_run_kernel *encode;       /* from F32, F16 or BF16 */
     apr_product_kernel *multiply; /* faster than the backend's multiply_decoded */
     /* State that `encode` gets as `run->state`. It is prepared once for a call of apr_recode, with or without
-     * importance, in `state_size` bytes aligned to 64, and shared by all rows and threads. */
+     * importance, in `state_size` bytes aligned to 64 unless that is zero, and shared by all rows and
+     * threads. */
     size_t (*state_size)(apr_type type, const apr_importance *importance);
     void (*prepare)(apr_type type, const apr_importance *importance, void *state);
 } apr_kernels;

@@ -86,10 +86,9 @@ bool apr_recode(const apr_run *run, size_t threads, apr_fault *fault) {
     recode_job job = {apr_active_backend(), *run, SIZE_MAX};
     job.run.huge = bytes_of(run->to, run->count) >= HUGE_BYTES;
     const apr_kernels *encoder = job.backend->types[run->to];
-    if (!encoder->prepare || run->from == run->to || !run->count)
-        return recode_in_parallel(&job, threads, fault);
+    const size_t size = encoder->prepare ? encoder->state_size(run->to, &run->importance) : 0;
+    if (!size) return recode_in_parallel(&job, threads, fault);
 
-    const size_t size = encoder->state_size(run->to, &run->importance);
     void *state = aligned_alloc(CACHE_LINE, (size / CACHE_LINE + 1) * CACHE_LINE);
     if (!state) {
         *fault = (apr_fault){.out_of_memory = true};

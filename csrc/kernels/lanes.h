@@ -64,12 +64,27 @@ OUT_OF_LINE void gather(apr_type type, const uint8_t *const arrays[LANES], size_
     WITH_FLOAT_TYPE(type, read_lanes, arrays, count, out);
 }
 
-/* Importance as a share of the block's greatest, and never quite zero, so that every fit has a solution. */
-INLINE void normalise(vfloat *importance, size_t count) {
-    vfloat greatest = splat(0.0f);
-    for (size_t i = 0; i < count; i++) greatest = greater(greatest, importance[i]);
-    const vfloat inverse = reciprocal(greatest);
-    for (size_t i = 0; i < count; i++) importance[i] = fused(importance[i], inverse, splat(0x1p-40f));
+/* The state of an encoder that uses importance: each column's as a share of the greatest in its block, and
+ * never quite zero, so that every fit has a solution. Put USES_IMPORTANCE among the type's kernels. */
+#define USES_IMPORTANCE .state_size = size_of_shares, .prepare = prepare_shares
+
+OUT_OF_LINE size_t size_of_shares(apr_type type, const apr_importance *importance) {
+    return importance->values ? bytes_of(APR_F32, importance->columns) : 0;
+}
+
+OUT_OF_LINE void prepare_shares(apr_type type, const apr_importance *importance, void *state) {
+    const size_t length = length_of(type);
+    for (size_t start = 0; start < importance->columns; start += length) {
+        int32_t greatest = 0; /* as bits, which have the same order and let the compiler vectorise */
+        for (size_t i = start; i < start + length; i++) {
+            const int32_t bits = (int32_t)bits_of(read_element(APR_F32, importance->values, i));
+            greatest = bits > greatest ? bits : greatest;
+        }
+        const vfloat inverse = reciprocal(splat(float_of((uint32_t)greatest)));
+        for (size_t i = start; i < start + length; i += LANES)
+            write_floats((float *)state + i,
+                         fused(read_elements(APR_F32, importance->values, i), inverse, splat(0x1p-40f)));
+    }
 }
 
 INLINE void write_lane(apr_type type, uint8_t *dst, const packed_blocks *from, size_t lane) {
@@ -90,11 +105,10 @@ INLINE bool encode_in_lanes(apr_type type, bool weighted, const apr_run *run) {
         vfloat x[SUPER_BLOCK], importance[SUPER_BLOCK];
         if (weighted) {
             for (size_t lane = 0; lane < LANES; lane++) {
-                arrays[lane] = (const uint8_t *)run->importance.values + bytes_of(APR_F32, column);
+                arrays[lane] = (const uint8_t *)run->state + bytes_of(APR_F32, column);
                 column = column + length < run->importance.columns ? column + length : 0;
             }
             gather(APR_F32, arrays, length, importance);
-            normalise(importance, length);
         }
         for (size_t lane = 0; lane < LANES; lane++)
             arrays[lane] = (const uint8_t *)run->src + (done + min_size(lane, used - 1)) * stride;

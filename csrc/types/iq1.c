@@ -110,6 +110,6 @@ CODEBOOK_ENCODER(IQ1_S)
 CODEBOOK_ENCODER(IQ1_M)
 
 const apr_kernels KERNELS(IQ1_S) = {
-    .decode = decode_IQ1_S, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ1_S};
+    .decode = decode_IQ1_S, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ1_S, USES_IMPORTANCE};
 const apr_kernels KERNELS(IQ1_M) = {
-    .decode = decode_IQ1_M, .find_invalid = find_invalid_iq1_m, .encode = encode_IQ1_M};
+    .decode = decode_IQ1_M, .find_invalid = find_invalid_iq1_m, .encode = encode_IQ1_M, USES_IMPORTANCE};

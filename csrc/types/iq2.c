@@ -114,8 +114,8 @@ CODEBOOK_ENCODER(IQ2_XS)
 CODEBOOK_ENCODER(IQ2_S)
 
 const apr_kernels KERNELS(IQ2_XXS) = {
-    .decode = decode_IQ2_XXS, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ2_XXS};
+    .decode = decode_IQ2_XXS, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ2_XXS, USES_IMPORTANCE};
 const apr_kernels KERNELS(IQ2_XS) = {
-    .decode = decode_IQ2_XS, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ2_XS};
+    .decode = decode_IQ2_XS, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ2_XS, USES_IMPORTANCE};
 const apr_kernels KERNELS(IQ2_S) = {
-    .decode = decode_IQ2_S, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ2_S};
+    .decode = decode_IQ2_S, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ2_S, USES_IMPORTANCE};

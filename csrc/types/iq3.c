@@ -92,6 +92,6 @@ CODEBOOK_ENCODER(IQ3_XXS)
 CODEBOOK_ENCODER(IQ3_S)
 
 const apr_kernels KERNELS(IQ3_XXS) = {
-    .decode = decode_IQ3_XXS, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ3_XXS};
+    .decode = decode_IQ3_XXS, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ3_XXS, USES_IMPORTANCE};
 const apr_kernels KERNELS(IQ3_S) = {
-    .decode = decode_IQ3_S, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ3_S};
+    .decode = decode_IQ3_S, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ3_S, USES_IMPORTANCE};

@@ -138,8 +138,10 @@ UNPACKING_KERNELS(IQ4_XS, decode_block)
 const apr_kernels KERNELS(IQ4_NL) = {.decode = decode_IQ4_NL,
                                      .find_invalid = find_invalid_leading_scale,
                                      .encode = encode_IQ4_NL,
+                                     USES_IMPORTANCE,
                                      .multiply = multiply_IQ4_NL};
 const apr_kernels KERNELS(IQ4_XS) = {.decode = decode_IQ4_XS,
                                      .find_invalid = find_invalid_leading_scale,
                                      .encode = encode_IQ4_XS,
+                                     USES_IMPORTANCE,
                                      .multiply = multiply_IQ4_XS};

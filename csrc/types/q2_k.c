@@ -86,5 +86,8 @@ INLINE void pack_codes(apr_type type, packed_blocks *out, size_t j, size_t quad,
 SEARCH_ENCODER(Q2_K)
 UNPACKING_KERNELS(Q2_K, decode_block)
 
-const apr_kernels KERNELS(Q2_K) = {
-    .decode = decode_Q2_K, .find_invalid = find_invalid, .encode = encode_Q2_K, .multiply = multiply_Q2_K};
+const apr_kernels KERNELS(Q2_K) = {.decode = decode_Q2_K,
+                                   .find_invalid = find_invalid,
+                                   .encode = encode_Q2_K,
+                                   USES_IMPORTANCE,
+                                   .multiply = multiply_Q2_K};

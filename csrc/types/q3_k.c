@@ -94,4 +94,5 @@ UNPACKING_KERNELS(Q3_K, decode_block)
 const apr_kernels KERNELS(Q3_K) = {.decode = decode_Q3_K,
                                    .find_invalid = find_invalid_trailing_scale,
                                    .encode = encode_Q3_K,
+                                   USES_IMPORTANCE,
                                    .multiply = multiply_Q3_K};

@@ -143,7 +143,13 @@ SEARCH_ENCODER(Q5_K)
 UNPACKING_KERNELS(Q4_K, decode_block)
 UNPACKING_KERNELS(Q5_K, decode_block)
 
-const apr_kernels KERNELS(Q4_K) = {
-    .decode = decode_Q4_K, .find_invalid = find_invalid, .encode = encode_Q4_K, .multiply = multiply_Q4_K};
-const apr_kernels KERNELS(Q5_K) = {
-    .decode = decode_Q5_K, .find_invalid = find_invalid, .encode = encode_Q5_K, .multiply = multiply_Q5_K};
+const apr_kernels KERNELS(Q4_K) = {.decode = decode_Q4_K,
+                                   .find_invalid = find_invalid,
+                                   .encode = encode_Q4_K,
+                                   USES_IMPORTANCE,
+                                   .multiply = multiply_Q4_K};
+const apr_kernels KERNELS(Q5_K) = {.decode = decode_Q5_K,
+                                   .find_invalid = find_invalid,
+                                   .encode = encode_Q5_K,
+                                   USES_IMPORTANCE,
+                                   .multiply = multiply_Q5_K};

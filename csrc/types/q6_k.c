@@ -81,4 +81,5 @@ UNPACKING_KERNELS(Q6_K, decode_block)
 const apr_kernels KERNELS(Q6_K) = {.decode = decode_Q6_K,
                                    .find_invalid = find_invalid_trailing_scale,
                                    .encode = encode_Q6_K,
+                                   USES_IMPORTANCE,
                                    .multiply = multiply_Q6_K};

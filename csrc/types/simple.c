@@ -116,13 +116,25 @@ UNPACKING_KERNELS(Q5_0, decode_block)
 UNPACKING_KERNELS(Q5_1, decode_block)
 UNPACKING_KERNELS(Q8_0, decode_block)
 
-const apr_kernels KERNELS(Q4_0) = {
-    .decode = decode_Q4_0, .find_invalid = find_invalid, .encode = encode_Q4_0, .multiply = multiply_Q4_0};
-const apr_kernels KERNELS(Q4_1) = {
-    .decode = decode_Q4_1, .find_invalid = find_invalid, .encode = encode_Q4_1, .multiply = multiply_Q4_1};
-const apr_kernels KERNELS(Q5_0) = {
-    .decode = decode_Q5_0, .find_invalid = find_invalid, .encode = encode_Q5_0, .multiply = multiply_Q5_0};
-const apr_kernels KERNELS(Q5_1) = {
-    .decode = decode_Q5_1, .find_invalid = find_invalid, .encode = encode_Q5_1, .multiply = multiply_Q5_1};
+const apr_kernels KERNELS(Q4_0) = {.decode = decode_Q4_0,
+                                   .find_invalid = find_invalid,
+                                   .encode = encode_Q4_0,
+                                   USES_IMPORTANCE,
+                                   .multiply = multiply_Q4_0};
+const apr_kernels KERNELS(Q4_1) = {.decode = decode_Q4_1,
+                                   .find_invalid = find_invalid,
+                                   .encode = encode_Q4_1,
+                                   USES_IMPORTANCE,
+                                   .multiply = multiply_Q4_1};
+const apr_kernels KERNELS(Q5_0) = {.decode = decode_Q5_0,
+                                   .find_invalid = find_invalid,
+                                   .encode = encode_Q5_0,
+                                   USES_IMPORTANCE,
+                                   .multiply = multiply_Q5_0};
+const apr_kernels KERNELS(Q5_1) = {.decode = decode_Q5_1,
+                                   .find_invalid = find_invalid,
+                                   .encode = encode_Q5_1,
+                                   USES_IMPORTANCE,
+                                   .multiply = multiply_Q5_1};
 const apr_kernels KERNELS(Q8_0) = {
     .decode = decode_Q8_0, .find_invalid = find_invalid, .encode = encode_Q8_0, .multiply = multiply_Q8_0};
