@@ -25,15 +25,18 @@ def to_gguf(source: Source, *, may_decode: bool, with_tokenizer: bool = True) ->
     files, notes = Files(source.files), list(source.notes)
     tensors, custom = source.tensors, dict(source.metadata.custom)
     keys: Keys = {}
+    name = source.metadata.model_name
     if has_gguf_names(source):
         keys = read_keys(source.files[GGUF_KEYS_FILE])
         files.used.add(GGUF_KEYS_FILE)
     elif CONFIG in files.paths:
         from apr.mapping.export import export_model
+        from apr.tokenizers.stripping import fitting_name
 
         keys, tensors = export_model(
             source, files, notes, may_decode=may_decode, with_tokenizer=with_tokenizer
         )
+        name = fitting_name(name, keys, notes)
         custom[RETYPED] = True  # No key describes the types yet.
         if custom.get("format") == "pt":  # safetensors names its framework, which says nothing of this file.
             del custom["format"]
@@ -41,7 +44,7 @@ def to_gguf(source: Source, *, may_decode: bool, with_tokenizer: bool = True) ->
         _check_bare(tensors)
         custom[RETYPED] = True
         notes.append(f"without a {CONFIG} this is a generic GGUF file, which llama.cpp will not run")
-    metadata = replace(source.metadata, custom=custom)
+    metadata = replace(source.metadata, custom=custom, model_name=name)
     if metadata.model_card is not None:
         files.used.add("README.md")
     if unused := [path for path in files.paths if path not in files.used]:

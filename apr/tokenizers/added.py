@@ -83,32 +83,19 @@ def check_normalized(vocabulary: Vocabulary, is_affected: Callable[[str], bool],
     """transformers looks for a `normalized` token in the normalized text, and llama.cpp in the raw text."""
     for token in vocabulary.added.values():
         if token.normalized and is_affected(token.content):
-            raise _unmatched(token, "normalized", f"after the normalizer has {normalizer}")
+            raise unmatched(token, "normalized", f"after the normalizer has {normalizer}")
 
 
-def check_matching(folder: Folder, vocabulary: Vocabulary, *, drops_spaces: bool) -> None:
+def check_matching(vocabulary: Vocabulary) -> None:
     """Refuse the added tokens that llama.cpp would find elsewhere in a text than transformers does."""
     tokens = list(vocabulary.added.values())
     for token in tokens:
         if token.single_word:
-            raise _unmatched(token, "single_word", "only as a whole word")
+            raise unmatched(token, "single_word", "only as a whole word")
     _check_overlaps([token.content for token in tokens])
 
-    stripping = [] if drops_spaces else [token for token in tokens if token.lstrip or token.rstrip]
-    for token in stripping:
-        # Phi's and RoBERTa's own tokenizers have these, and their prompts put no space there.
-        is_mask = folder.architecture == "bert" and token.content == "<mask>"
-        if folder.architecture != "phi3" and not is_mask:
-            raise _unmatched(token, "lstrip" if token.lstrip else "rstrip", "with the whitespace beside it")
-    if stripping:
-        folder.notes.append(
-            f"llama.cpp keeps the whitespace beside {stripping[0].content!r:.60}"
-            + f" and {len(stripping) - 1} more tokens" * (len(stripping) > 1)
-            + ", which transformers drops"
-        )
 
-
-def _unmatched(token: AddedToken, option: str, how: str) -> UnsupportedError:
+def unmatched(token: AddedToken, option: str, how: str) -> UnsupportedError:
     return UnsupportedError(
         f"the added token {token.content!r:.60} has {option} set, so transformers matches it {how}, which "
         f"llama.cpp cannot do. If the model does not need that, set {option} to false in {TOKENIZER} and "

@@ -1,10 +1,11 @@
 """Byte-level BPE, as in GPT-2 and most models since. llama.cpp calls it "gpt2"."""
 
 from apr.errors import UnsupportedError
-from apr.tokenizers.added import build_vocabulary, check_matching, check_normalized
+from apr.tokenizers.added import build_vocabulary, check_normalized
 from apr.tokenizers.merges import apply_merges, ranks_of, read_merges
 from apr.tokenizers.reading import TOKENIZER, TOKENIZER_CONFIG, Folder, has, refuse
 from apr.tokenizers.splitting import RULES, SYNONYMS, names_of
+from apr.tokenizers.stripping import check_stripping
 from apr.tokenizers.vocabulary import Restored, Stored, TokenType, Vocabulary, listed, numbered
 
 VOCAB_FILE = "vocab.json"
@@ -27,7 +28,9 @@ def read(folder: Folder) -> Vocabulary:
     vocabulary = _from_tokenizer_file(folder) if folder.has_file else _from_vocab_file(folder)
     vocabulary.usual = {"eos": _END}
     vocabulary.set("model", "gpt2")
-    check_matching(folder, vocabulary, drops_spaces=False)
+    if folder.config.add_prefix_space is False:
+        vocabulary.set("add_space_prefix", False)
+    check_stripping(folder, vocabulary)
     return vocabulary
 
 

@@ -10,6 +10,7 @@ from apr.errors import FormatError, UnsupportedError
 from apr.formats.gguf.values import Keys, Kind, typed
 from apr.formats.huggingface.config import Files, Settings
 from apr.tokenizers import byte_level, sentencepiece, unigram, wordpiece
+from apr.tokenizers.added import check_matching
 from apr.tokenizers.reading import TOKENIZER, Folder, has
 from apr.tokenizers.special import write_special_tokens
 from apr.tokenizers.templates import read_templates, template_keys
@@ -32,6 +33,7 @@ def tokenizer_keys(files: Files, model: Settings, architecture: str, size: int, 
     vocabulary = _reader(folder)(folder)
     if len(set(vocabulary.tokens)) < size:
         numbered(vocabulary.tokens)  # It names the token that is there twice.
+    check_matching(vocabulary)
     templates = read_templates(folder)
     write_special_tokens(folder, vocabulary, "\n".join(templates.values()))
 

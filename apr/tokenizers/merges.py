@@ -1,21 +1,24 @@
 """The merges of BPE. Each is written as its two halves with a space between them."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Collection, Iterator
-from itertools import pairwise, repeat
+from itertools import compress, pairwise, repeat
+from operator import itemgetter
+from typing import Any
 
 from apr.errors import FormatError
 from apr.tokenizers.reading import TOKENIZER, Folder
 
+_BATCH = 1 << 12
+
 
 def read_merges(folder: Folder) -> list[str]:
-    listed = folder.file.model.merges or []
-    # A pair with a space in a half never applies, since spaces are respelled before merging.
-    merges = [
-        merge if isinstance(merge, str) else f"{merge[0]} {merge[1]}"
-        for merge in listed
-        if isinstance(merge, str) or not (" " in merge[0] or " " in merge[1])
-    ]
+    merges: list[Any] = folder.file.model.merges or []
+    # In place, since Gemma's half a million pairs take 100 MB.
+    for start in range(0, len(merges), _BATCH):
+        batch = merges[start : start + _BATCH]
+        merges[start : start + _BATCH] = [item if type(item) is str else _joined(*item) for item in batch]
+    merges = [merge for merge in merges if merge is not None]
     if not merges and "merges.txt" in folder.files.paths:
         lines = [line.strip(" \t") for line in folder.files.text("merges.txt").split("\n")]
         merges = list(filter(None, lines[lines[0].startswith("#version") :]))
@@ -27,6 +30,11 @@ def read_merges(folder: Folder) -> list[str]:
     if len(set(merges)) < len(merges):  # transformers keeps a merge's last rank, and llama.cpp its first.
         merges = list(dict.fromkeys(reversed(merges)))[::-1]
     return merges
+
+
+def _joined(left: str, right: str) -> str | None:
+    """A pair with a space in it never applies, since spaces are respelled before merging."""
+    return None if " " in left or " " in right else f"{left} {right}"
 
 
 def ranks_of(merges: list[str]) -> dict[str, int]:
@@ -49,14 +57,17 @@ def apply_merges(word: str, ranks: dict[str, int]) -> list[str]:
 
 
 def halves(pieces: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Every two pieces that make a third, in the order of the third."""
-    lengths = sorted(set(map(len, pieces)) - {0})  # Trying every cut of a very long piece would take hours.
-    for piece in pieces:
-        for cut in lengths[: bisect_left(lengths, len(piece))]:
-            if piece[:cut] in pieces and piece[cut:] in pieces:
-                yield piece[:cut], piece[cut:]
+    """Every two pieces that make a third."""
+    by_length = sorted(pieces, key=len)
+    for cut in sorted(set(map(len, pieces)) - {0}):  # Trying every cut of a very long piece would take hours.
+        longer = by_length[bisect_right(by_length, cut, key=len) :]
+        left, right = itemgetter(slice(cut)), itemgetter(slice(cut, None))
+        for half in (left, right):
+            longer = list(compress(longer, map(pieces.__contains__, map(half, longer))))
+        yield from zip(map(left, longer), map(right, longer), strict=True)
 
 
 def merges_by_score(scores: dict[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins any two pieces that make a third, the best-scoring first."""
-    return sorted(halves(scores), key=lambda pair: -scores[pair[0] + pair[1]])
+    ranks = ranks_of(sorted(scores, key=scores.__getitem__, reverse=True))
+    return sorted(halves(scores), key=lambda pair: ranks[pair[0] + pair[1]])

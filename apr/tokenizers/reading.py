@@ -72,7 +72,7 @@ class TokenizerConfig(Struct):
     strip_accents: bool | None = None
     tokenize_chinese_chars: bool | None = None
     clean_up_tokenization_spaces: bool | None = None
-    chat_template: str | list[NamedTemplate] | None = None
+    chat_template: str | list[NamedTemplate] | dict[str, str] | None = None
 
 
 @dataclass
@@ -89,6 +89,7 @@ class Folder:
         self.has_file = TOKENIZER in self.files.paths
         self.file = self.files.json(TOKENIZER, TokenizerFile)
         self.config = self.files.json(TOKENIZER_CONFIG, TokenizerConfig)
+        self.generation = self.files.json("generation_config.json", dict[str, Any])
         self.class_name = (self.config.tokenizer_class or "").removesuffix("Fast")
         self.normalizers = steps_of(self.file.normalizer)
         self.pre_tokenizers = steps_of(self.file.pre_tokenizer)

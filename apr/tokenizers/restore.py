@@ -9,6 +9,7 @@ from apr.tokenizers.ends import restore_ends
 from apr.tokenizers.framing import Frame, post_processor
 from apr.tokenizers.reading import TOKENIZER, TOKENIZER_CONFIG
 from apr.tokenizers.special import ID_KEYS, NAMED_ROLES
+from apr.tokenizers.stripping import stripping_tokens
 from apr.tokenizers.templates import template_files
 from apr.tokenizers.vocabulary import MATCHED_WHOLE, PREFIX, Restored, Stored, TokenType, listed
 
@@ -42,7 +43,7 @@ def restore_tokenizer(keys: Keys, size: int) -> Tokenizer:
     if kind == "bert" and "sep" in ids:
         ids["eos"] = ids["sep"]
     frame = _frame(stored, restored, ids)
-    document = {"version": "1.0", "added_tokens": _added_tokens(stored), **restored.document}
+    document = {"version": "1.0", "added_tokens": _added_tokens(keys, stored), **restored.document}
     document["post_processor"] = post_processor(tokens, frame)
     if kind in ("bert", "t5") and "unk" not in ids:
         raise FormatError(f"{PREFIX}{ID_KEYS['unk']} must name one of its tokens")
@@ -84,10 +85,18 @@ def _frame(stored: Stored, restored: Restored, ids: dict[str, int]) -> Frame:
     return Frame(before, after + added("sep", False) or before, after)
 
 
-def _added_tokens(stored: Stored) -> list[dict[str, Any]]:
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+def _added_tokens(keys: Keys, stored: Stored) -> list[dict[str, Any]]:
+    added = {
+        number: stored.tokens[number] for number, kind in enumerate(stored.types) if kind in MATCHED_WHOLE
+    }
+    stripping = stripping_tokens(keys, list(added.values()))
     return [
-        {"id": number, "content": stored.tokens[number], **plain, "special": kind != TokenType.USER_DEFINED}
-        for number, kind in enumerate(stored.types)
-        if kind in MATCHED_WHOLE
+        {
+            "id": number,
+            "content": text,
+            **dict.fromkeys(("single_word", "lstrip", "normalized"), False),
+            "rstrip": text in stripping,
+            "special": stored.types[number] != TokenType.USER_DEFINED,
+        }
+        for number, text in added.items()
     ]

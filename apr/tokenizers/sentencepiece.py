@@ -4,17 +4,32 @@ llama.cpp has two forms of it. The usual one, "llama", joins any two pieces that
 The other follows a list of merges, as transformers does, but never joins a line break to other text.
 """
 
+import math
+import operator
 import re
-from collections.abc import Iterable
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from apr.errors import UnsupportedError
 from apr.formats.gguf.values import Kind, typed
-from apr.tokenizers.added import build_vocabulary, check_matching, check_normalized
+from apr.tokenizers.added import build_vocabulary
 from apr.tokenizers.merges import apply_merges, halves, merges_by_score, ranks_of, read_merges
 from apr.tokenizers.protobuf import BPE, read_model
-from apr.tokenizers.reading import TOKENIZER, AddedToken, Folder, Step, has, refuse
+from apr.tokenizers.reading import TOKENIZER, AddedToken, Folder, refuse
+from apr.tokenizers.spacing import (
+    ALWAYS,
+    EVEN_BEFORE_A_SPACE,
+    FIRST,
+    GEMMA_TOKENS,
+    LLAMA_TOKENS,
+    NEVER,
+    TOKENS_OF_CLASS,
+    own_class,
+    read_steps,
+    restore_steps,
+    scheme_of_class,
+)
+from apr.tokenizers.stripping import check_stripping
 from apr.tokenizers.vocabulary import (
     FILLER_SCORE,
     MATCHED_WHOLE,
@@ -32,33 +47,25 @@ RULES_WITH_MERGES = ("domyn-small", "sarvam-moe", "gemma4")
 """The values of `tokenizer.ggml.pre` that turn llama.cpp's "gpt2" into this kind of tokenizer."""
 
 _SCHEME = "metaspace.prepend_scheme"
-# Where a space is put before the text. Metaspace's "first" and "always" put none before another space.
-_NEVER, _FIRST, _ALWAYS, _EVEN_BEFORE_A_SPACE = "never", "first", "always", "prepend"
 _ADDED_SCORE, _UNMERGED_SCORE = -1e3, -1e9
-_ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
-_LLAMA_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
-_GEMMA_TOKENS = {"bos": "<bos>", "eos": "<eos>", "unk": "<unk>", "pad": "<pad>"}
-_TOKENS_OF_CLASS = {"LlamaTokenizer": _LLAMA_TOKENS, "GemmaTokenizer": _GEMMA_TOKENS | {"mask": "<mask>"}}
 # llama.cpp's chat parser must see these in a reply, where it hides control tokens.
 _GEMMA4_VISIBLE = r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>'
-# For these, transformers follows the files even if they name one of those classes.
-_FILE_DRIVEN_TYPES = ("mistral", "ministral", "mixtral", "phi3", "granite", "olmo2", "glm4_moe")
 
 
 def read(folder: Folder) -> Vocabulary:
-    if name := _own_class(folder):
-        folder.assume(_TOKENS_OF_CLASS[name])
+    if name := own_class(folder):
+        folder.assume(TOKENS_OF_CLASS[name])
     vocabulary, scores, merges, scheme = (_from_tokenizer_file if folder.has_file else _from_model)(folder)
-    vocabulary.usual = _GEMMA_TOKENS if "<bos>" in vocabulary.ids else _LLAMA_TOKENS
-    check_matching(folder, vocabulary, drops_spaces=False)
+    vocabulary.usual = GEMMA_TOKENS if "<bos>" in vocabulary.ids else LLAMA_TOKENS
+    check_stripping(folder, vocabulary)
     if TokenType.BYTE not in vocabulary.types:
         folder.notes.append(
             "its tokenizer has no byte tokens, so llama.cpp fails on characters that it lacks"
         )
 
-    if folder.architecture == "gemma4" and scheme == _NEVER:
+    if folder.architecture == "gemma4" and scheme == NEVER:
         _write_gemma4(vocabulary, merges or _merges_of(vocabulary, scores))
-    elif why := _why_scores_fail(folder, vocabulary, merges, scheme):
+    elif why := _why_scores_fail(folder, vocabulary, scores, merges, scheme):
         _write_merges(vocabulary, merges or _merges_of(vocabulary, scores), scheme, why)
     else:
         _write_scores(vocabulary, scores, scheme, folder.notes)
@@ -70,65 +77,24 @@ def _from_tokenizer_file(folder: Folder) -> tuple[Vocabulary, list[float], list[
     for byte in range(256):
         if (number := vocabulary.ids.get(f"<0x{byte:02X}>", folder.rows)) < folder.rows:
             vocabulary.types[number] = TokenType.BYTE
-    if (scheme := _scheme_of_class(folder)) is None:
-        scheme, splits_words = _read_steps(folder, vocabulary)
+    if (scheme := scheme_of_class(folder)) is None:
+        scheme, splits_words = read_steps(folder, vocabulary)
         if splits_words:
             merges = [merge for merge in merges if f" {SPACE}" not in merge]
         if folder.file.model.ignore_merges:
             _check_whole_texts(vocabulary, merges)
 
-    results = [merge.replace(" ", "") for merge in merges]
-    scores = _scores_from_model(folder, vocabulary, results) if MODEL_FILE in folder.files.paths else None
+    scores = _scores_from_model(folder, vocabulary, merges) if MODEL_FILE in folder.files.paths else None
     if scores is None:
-        ranks = dict(zip(reversed(results), range(1 - len(results), 1), strict=True))
+        ranks = dict(zip(_results(reversed(merges)), range(1 - len(merges), 1), strict=True))
         scores = [ranks.get(token, _UNMERGED_SCORE) for token in vocabulary.tokens]
         for number in vocabulary.added:
             scores[number] = _ADDED_SCORE
     return vocabulary, scores, merges, scheme
 
 
-def _own_class(folder: Folder) -> str | None:
-    """The class with which transformers loads it, if that puts its own steps in place of the files'."""
-    model_type = str(folder.model.get("model_type"))
-    name = folder.class_name or ("GemmaTokenizer" if model_type.startswith("gemma3") else "")
-    return name if name in _TOKENS_OF_CLASS and not model_type.startswith(_FILE_DRIVEN_TYPES) else None
-
-
-def _scheme_of_class(folder: Folder) -> str | None:
-    if (name := _own_class(folder)) is None:
-        return None
-    if name == "GemmaTokenizer" or folder.config.add_prefix_space is False:
-        return _NEVER
-    return _ALWAYS if folder.config.legacy else _FIRST
-
-
-def _read_steps(folder: Folder, vocabulary: Vocabulary) -> tuple[str, bool]:
-    """Where a space is put before the text, and whether each space starts a new word."""
-    scheme, escaped, splits_words, doubles_space = _NEVER, False, False, False
-    for step in folder.normalizers:
-        if has(step, **_ESCAPE):
-            escaped = True
-            check_normalized(vocabulary, lambda text: " " in text or SPACE in text, "respelled its spaces")
-        elif has(step, type="Prepend", prepend=SPACE) and scheme == _NEVER:
-            scheme = _EVEN_BEFORE_A_SPACE
-            # Llama 2's own files have normalized BOS and EOS, which its prompts put at the start of a text.
-            check_normalized(vocabulary, lambda text: text not in _LLAMA_TOKENS.values(), "put a space first")
-        elif has(step, type="Replace", pattern={"Regex": rf"\A{SPACE}"}, content=SPACE * 2):
-            doubles_space = True
-        else:
-            refuse("normalizer", step)
-    for step in folder.pre_tokenizers:
-        if has(step, type="Metaspace", replacement=SPACE):
-            own = _NEVER if step.get("add_prefix_space") is False else step.get("prepend_scheme", _ALWAYS)
-            if own not in (_NEVER, _FIRST, _ALWAYS):
-                refuse("pre-tokenizer", step)
-            scheme = own if scheme == _NEVER else scheme
-            escaped, splits_words = True, bool(step.get("split", True))
-        elif not (escaped and has(step, type="Split", pattern={"String": " "}) and not step.get("invert")):
-            refuse("pre-tokenizer", step)  # Gemma splits at spaces when none is left.
-    if not escaped or (doubles_space and scheme != _ALWAYS):
-        refuse("way of spelling spaces", [*folder.normalizers, *folder.pre_tokenizers])
-    return (_EVEN_BEFORE_A_SPACE if doubles_space else scheme), splits_words
+def _results(merges: Iterable[str]) -> Iterator[str]:
+    return (merge.replace(" ", "") for merge in merges)
 
 
 def _check_whole_texts(vocabulary: Vocabulary, merges: list[str]) -> None:
@@ -138,13 +104,14 @@ def _check_whole_texts(vocabulary: Vocabulary, merges: list[str]) -> None:
             refuse("setting", f"ignore_merges, and no merges that make {token!r:.60}")
 
 
-def _scores_from_model(folder: Folder, vocabulary: Vocabulary, results: list[str]) -> list[float] | None:
+def _scores_from_model(folder: Folder, vocabulary: Vocabulary, merges: list[str]) -> list[float] | None:
     """The scores of tokenizer.model, unless tokenizer.json has other tokens or merges in another order."""
     model = read_model(folder.files, MODEL_FILE)
     score_of = dict(zip(model.pieces, model.scores, strict=True))
-    if not score_of.keys() >= {*results, *_pieces(vocabulary)}:
+    if not all(map(score_of.__contains__, _pieces(vocabulary))):
         return None
-    if any(score_of[first] < score_of[second] for first, second in pairwise(results)):
+    ordered = [score_of.get(result, math.nan) for result in _results(merges)]
+    if not all(map(operator.ge, ordered, ordered[1:])):
         return None
     for number, (piece, kind) in enumerate(zip(model.pieces, model.types, strict=True)):
         if kind == TokenType.UNKNOWN and vocabulary.tokens[number : number + 1] == [piece]:
@@ -159,14 +126,14 @@ def _from_model(folder: Folder) -> tuple[Vocabulary, list[float], list[str], str
     if TokenType.BYTE not in model.types:
         raise UnsupportedError(f"{MODEL_FILE} has no byte tokens, so llama.cpp fails on characters it lacks")
     pieces = model.pieces
-    if (scheme := _scheme_of_class(folder)) is None:
+    if (scheme := scheme_of_class(folder)) is None:
         if model.character_map or model.squeezes_spaces:
             raise UnsupportedError(
                 f"{MODEL_FILE} normalizes text and llama.cpp does not, so ids would differ"
             )
-        scheme = _FIRST if folder.config.legacy is False else _EVEN_BEFORE_A_SPACE
-        scheme = scheme if model.adds_space else _NEVER
-        if scheme == _EVEN_BEFORE_A_SPACE and TokenType.USER_DEFINED in model.types:
+        scheme = FIRST if folder.config.legacy is False else EVEN_BEFORE_A_SPACE
+        scheme = scheme if model.adds_space else NEVER
+        if scheme == EVEN_BEFORE_A_SPACE and TokenType.USER_DEFINED in model.types:
             raise UnsupportedError(
                 f"{MODEL_FILE} has user-defined pieces, such as "
                 f"{pieces[model.types.index(TokenType.USER_DEFINED)]!r:.60}, and llama.cpp would put a "
@@ -211,37 +178,48 @@ def _merges_of(vocabulary: Vocabulary | Stored, scores: list[float]) -> list[str
     return list(map(" ".join, merges_by_score(pieces)))
 
 
-def _why_scores_fail(folder: Folder, vocabulary: Vocabulary, merges: list[str], scheme: str) -> str | None:
+def _why_scores_fail(
+    folder: Folder, vocabulary: Vocabulary, scores: list[float], merges: list[str], scheme: str
+) -> str | None:
     """What the form with scores would get wrong in ordinary text, if anything."""
-    if scheme == _FIRST:
+    if scheme == FIRST:
         for number, token in vocabulary.added.items():
             if vocabulary.types[number] == TokenType.USER_DEFINED and token.content != "</s>":
                 return f"put a space after the added token {token.content!r:.60}"
-    if folder.has_file:
-        ranks = ranks_of(merges)
-        for left, right in halves(_pieces(vocabulary)):
-            if f"{left} {right}" not in ranks and apply_merges(left + right, ranks) == [left, right]:
-                return f"join {left!r:.60} and {right!r:.60}, which no merge in {TOKENIZER} does"
+    # An added token is matched as it is spelled, but llama.cpp can also reach one by joining pieces.
+    spaced = [
+        token.content
+        for token in vocabulary.added.values()
+        if SPACE in token.content and token.content.strip(SPACE)
+    ]
+    if not (folder.has_file or spaced):
+        return None
+    ranks = ranks_of(merges or _merges_of(vocabulary, scores))
+    unlisted = (left + right for left, right in halves(_pieces(vocabulary)) if f"{left} {right}" not in ranks)
+    for text in chain(spaced, unlisted):
+        if len(parts := apply_merges(text, ranks)) == 2:
+            return f"join {parts[0]!r:.60} and {parts[1]!r:.60}, which transformers does not"
     return None
 
 
 def _write_scores(vocabulary: Vocabulary, scores: list[float], scheme: str, notes: list[str]) -> None:
     for number, token in vocabulary.added.items():
         # Gemma's runs of spaces. llama.cpp prints such a token as it is spelled.
-        if vocabulary.types[number] == TokenType.USER_DEFINED and set(token.content) == {SPACE}:
+        is_spaces = set(token.content) == {SPACE} and scheme == NEVER
+        if is_spaces and vocabulary.types[number] == TokenType.USER_DEFINED:
             vocabulary.tokens[number] = " " * len(token.content)
     vocabulary.set("model", "llama")
     vocabulary.set("pre", "default")
     vocabulary.keys["scores"] = typed(Kind.F32, scores)
-    vocabulary.set("add_space_prefix", scheme != _NEVER)
-    if scheme in (_FIRST, _ALWAYS):
+    vocabulary.set("add_space_prefix", scheme != NEVER)
+    if scheme in (FIRST, ALWAYS):
         vocabulary.set(_SCHEME, scheme)
-    if scheme == _FIRST:
+    if scheme == FIRST:
         notes.append(
             "llama.cpp puts a space after each special token and before a leading space, and transformers "
             "does not"
         )
-    elif scheme == _ALWAYS:
+    elif scheme == ALWAYS:
         notes.append(
             "where a space starts the text or follows an added token, llama.cpp adds another, and "
             "transformers does not"
@@ -249,7 +227,7 @@ def _write_scores(vocabulary: Vocabulary, scores: list[float], scheme: str, note
 
 
 def _write_merges(vocabulary: Vocabulary, merges: list[str], scheme: str, why: str) -> None:
-    if scheme not in (_NEVER, _FIRST) or _joins_lines(merges):
+    if scheme not in (NEVER, FIRST) or _joins_lines(merges):
         raise UnsupportedError(f"llama.cpp would {why}, so token ids would differ")
     vocabulary.set("model", "gpt2")
     vocabulary.set("pre", RULES_WITH_MERGES[0])
@@ -275,30 +253,18 @@ def _joins_lines(merges: Iterable[str]) -> str | None:
 
 
 def restore(stored: Stored) -> Restored:
-    scheme = stored.get(_SCHEME, _NEVER)
+    scheme = stored.get(_SCHEME, NEVER)
     default_ids = {}
     if stored.get("model", "") == "llama":
         default_ids = {"unk": 0, "bos": 1, "eos": 2}
         merges = _merges_of(stored, stored.scores())
-        scheme = scheme if scheme in (_FIRST, _ALWAYS) else _EVEN_BEFORE_A_SPACE
-        scheme = scheme if stored.get("add_space_prefix", True) else _NEVER
+        scheme = scheme if scheme in (FIRST, ALWAYS) else EVEN_BEFORE_A_SPACE
+        scheme = scheme if stored.get("add_space_prefix", True) else NEVER
     else:
         merges = list(dict.fromkeys(listed(stored.keys, "merges", str)))
-        scheme = _FIRST if scheme == _FIRST else _NEVER
+        scheme = FIRST if scheme == FIRST else NEVER
 
-    normalizers: list[Step] = [_ESCAPE]
-    decoders: list[Step] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
-    decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if scheme != _NEVER:
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    document: dict[str, Any] = {"normalizer": None, "pre_tokenizer": None}
-    if scheme in (_FIRST, _ALWAYS):
-        metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
-        document["pre_tokenizer"] = metaspace
-    else:
-        prepend = [{"type": "Prepend", "prepend": SPACE}] if scheme != _NEVER else []
-        document["normalizer"] = {"type": "Sequence", "normalizers": prepend + normalizers}
-    document["decoder"] = {"type": "Sequence", "decoders": decoders}
+    document = restore_steps(scheme)
     document["model"] = {
         "type": "BPE",
         "vocab": numbered(stored.tokens),

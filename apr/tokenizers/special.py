@@ -29,7 +29,7 @@ _GLM_TOKENS = {"bos": "[gMASK]", "unk": "<|endoftext|>", "eot": "<|user|>", "eom
 
 def write_special_tokens(folder: Folder, vocabulary: Vocabulary, templates: str) -> None:
     """`templates` is the text of all the chat templates."""
-    ids, ends = _roles(folder, vocabulary), _configured_ends(folder)
+    ids, ends = _roles(folder, vocabulary), _configured_ends(folder, vocabulary)
     if "eos" in ids:
         ends.insert(0, ids["eos"])
     frame = read_frame(folder, vocabulary.ids) or _configured_frame(folder, vocabulary, ids)
@@ -54,14 +54,16 @@ def write_special_tokens(folder: Folder, vocabulary: Vocabulary, templates: str)
     _write_frame(folder, vocabulary, ids, frame)
     vocabulary.keys |= {key: typed(Kind.U32, ids[role]) for role, key in ID_KEYS.items() if role in ids}
     # Gemma 4 relies on these never being sampled.
-    suppressed = _ids_in(folder.files.json("generation_config.json", dict[str, Any]).get("suppress_tokens"))
+    suppressed = _ids_in(folder.generation.get("suppress_tokens"), vocabulary)
     if suppressed := [number for number in suppressed if number < folder.rows]:
         vocabulary.keys["suppress_tokens"] = typed(Kind.I32, suppressed)
 
 
-def _ids_in(value: object) -> list[int]:
-    listed = value if isinstance(value, list) else [value]
-    return [number for number in listed if type(number) is int and number >= 0]
+def _ids_in(value: Any, vocabulary: Vocabulary) -> list[int]:
+    """The ids in a setting. One that is neither a row nor a token is a default of the config's class."""
+    listed: list[Any] = value if isinstance(value, list) else [value]
+    limit = max(len(vocabulary.tokens), len(vocabulary.ids))
+    return [int(number) for number in listed if type(number) in (int, float) and 0 <= number < limit]
 
 
 def _roles(folder: Folder, vocabulary: Vocabulary) -> dict[str, int]:
@@ -71,24 +73,25 @@ def _roles(folder: Folder, vocabulary: Vocabulary) -> dict[str, int]:
     for role in ID_KEYS:
         token = folder.named.get(role) or folder.named.get(_STAND_INS.get(role, role))
         named = [vocabulary.ids.get(token.content)] if token and role in NAMED_ROLES else []
-        configured = _ids_in(folder.model.get(f"{role}_token_id")) if role in NAMED_ROLES else []
+        configured = _ids_in(folder.model.get(f"{role}_token_id"), vocabulary) if role in NAMED_ROLES else []
         implied = [vocabulary.ids.get(usual[role])] if role in usual else []
-        if found := _ids_in(named + configured + implied):
+        if found := _ids_in(named + configured + implied, vocabulary):
             ids[role] = found[0]
     model = folder.file.model  # This one, not the config's, stands for the text that has no token.
     if vocabulary.kind in ("bert", "t5"):
-        unknown = _ids_in([model.unk_id, vocabulary.ids.get(model.unk_token or ""), ids.get("unk")])
+        unknown = _ids_in(
+            [model.unk_id, vocabulary.ids.get(model.unk_token or ""), ids.get("unk")], vocabulary
+        )
         if not unknown:
             raise FormatError(f"its tokenizer has no unknown token; set unk_token in {TOKENIZER_CONFIG}")
         ids["unk"] = unknown[0]
     return ids
 
 
-def _configured_ends(folder: Folder) -> list[int]:
-    generation = folder.files.json("generation_config.json", dict[str, Any])
-    ends = _ids_in(generation.get("eos_token_id"))
-    # With a generation config that lists its own, transformers never uses an id in config.json.
-    return [end for end in _ids_in(folder.model.get("eos_token_id")) if end < folder.rows or not ends] + ends
+def _configured_ends(folder: Folder, vocabulary: Vocabulary) -> list[int]:
+    """Where `generate` stops."""
+    ends = _ids_in(folder.generation.get("eos_token_id"), vocabulary)
+    return ends or _ids_in(folder.model.get("eos_token_id"), vocabulary)
 
 
 def _configured_frame(folder: Folder, vocabulary: Vocabulary, ids: dict[str, int]) -> Frame:

@@ -3,7 +3,7 @@
 import re
 
 from apr.formats.gguf.values import Keys, Kind, lookup, typed
-from apr.tokenizers.reading import Folder, NamedTemplate, TokenizerConfig
+from apr.tokenizers.reading import Folder, TokenizerConfig
 
 _KEY = "tokenizer.chat_template"
 _FILE, _OTHERS = "chat_template.jinja", "additional_chat_templates"
@@ -12,15 +12,18 @@ _FILE, _OTHERS = "chat_template.jinja", "additional_chat_templates"
 def read_templates(folder: Folder) -> dict[str, str]:
     """The templates by name. A blank one counts as absent, so that it hides no other."""
     files = folder.files
-    places: list[str | list[NamedTemplate] | None] = [
+    places = [
         files.text(_FILE) if _FILE in files.paths else None,
         files.json("chat_template.json", TokenizerConfig).chat_template,  # a multimodal model's
         folder.config.chat_template,
     ]
     templates: dict[str, str] = {}
     for place in filter(None, places):
-        listed = [NamedTemplate("default", place)] if isinstance(place, str) else place
-        if templates := {item.name: item.template for item in listed if item.template.strip()}:
+        if isinstance(place, str):
+            place = {"default": place}
+        elif isinstance(place, list):
+            place = {item.name: item.template for item in place}
+        if templates := {name: text for name, text in place.items() if text.strip()}:
             break
     for path in files.paths:
         if (named := re.fullmatch(rf"{_OTHERS}/(.+)\.jinja", path)) and (text := files.text(path)).strip():

@@ -4,7 +4,7 @@ import binascii
 
 from apr.errors import FormatError, UnsupportedError
 from apr.formats.gguf.values import Kind, Value, typed
-from apr.tokenizers.added import build_vocabulary, check_matching, check_normalized
+from apr.tokenizers.added import build_vocabulary, check_normalized
 from apr.tokenizers.protobuf import UNIGRAM, read_model
 from apr.tokenizers.reading import TOKENIZER, Folder, Step, has, refuse
 from apr.tokenizers.vocabulary import (
@@ -54,7 +54,6 @@ def read(folder: Folder) -> Vocabulary:
         if vocabulary.types[number] == TokenType.USER_DEFINED and not token.content.isascii():
             vocabulary.types[number] = TokenType.CONTROL
     check_normalized(vocabulary, _is_respelled, "respelled it")
-    check_matching(folder, vocabulary, drops_spaces=True)
     _check_character_map(character_map)
 
     scores = [score for _, score in pieces[: folder.rows]]

@@ -1,7 +1,7 @@
 """WordPiece, as in BERT. Hugging Face marks a piece that continues a word, and GGUF one that starts it."""
 
 from apr.errors import UnsupportedError
-from apr.tokenizers.added import build_vocabulary, check_matching, check_normalized
+from apr.tokenizers.added import build_vocabulary, check_normalized
 from apr.tokenizers.reading import TOKENIZER_CONFIG, Folder, has, refuse
 from apr.tokenizers.vocabulary import MATCHED_WHOLE, SPACE, Restored, Stored, Vocabulary, numbered
 
@@ -23,7 +23,6 @@ def read(folder: Folder) -> Vocabulary:
     lowercase, strip_accents = _read_normalizer(folder)
     if lowercase:
         check_normalized(vocabulary, lambda text: text.lower() != text.upper(), "lowered its case")
-    check_matching(folder, vocabulary, drops_spaces=True)
 
     marker = folder.file.model.continuing_subword_prefix or _CONTINUES
     vocabulary.tokens = [
@@ -33,7 +32,7 @@ def read(folder: Folder) -> Vocabulary:
     for number, token in vocabulary.added.items():
         vocabulary.tokens[number] = token.content
     vocabulary.set("model", "bert")
-    vocabulary.set("pre", "bert-bge")
+    vocabulary.set("pre", "jina-v2-en")  # The converter's name for BERT's. llama.cpp ignores it here.
     vocabulary.set("normalizer.lowercase", lowercase)
     if strip_accents is not None:
         vocabulary.set("normalizer.strip_accents", strip_accents)

@@ -68,7 +68,7 @@ def piece_model(algorithm, user_defined=()):
     llama = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS),
+        sentence_iterator=iter("\n".join(CORPUS).splitlines()),
         model_writer=model,
         model_type=algorithm,
         vocab_size=SIZE if algorithm == "bpe" else SIZE // 2,
@@ -177,6 +177,7 @@ ADDED = [
     "<think>",
     "[TOOL]",
     f"{SPACE}<gap>",
+    f"{SPACE}thez",
     "zork",
     "Qux",
     "<two words>",

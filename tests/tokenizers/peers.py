@@ -9,14 +9,16 @@ from apr.formats.huggingface.config import Files, Settings
 from apr.tensors.data import in_memory
 from apr.tokenizers.export import tokenizer_keys
 from apr.tokenizers.restore import restore_tokenizer
+from apr.tokenizers.stripping import fitting_name
 
 
-def export_folder(folder, path, architecture="llama"):
+def export_folder(folder, path, architecture="llama", name="model"):
     """Write the folder's tokenizer as a GGUF without tensors, and return the notes."""
     files = Files({file.name: in_memory(file.read_bytes()) for file in folder.iterdir() if file.is_file()})
     model, notes = Settings(json.loads((folder / "config.json").read_text())), []
     keys = {"general.architecture": typed(Kind.STRING, "llama")}
     keys |= tokenizer_keys(files, model, architecture, model.count("vocab_size"), notes)
+    keys["general.name"] = typed(Kind.STRING, fitting_name(name, keys, notes))
     path.write_bytes(KeysFile(keys).read())
     return notes
 
@@ -33,6 +35,7 @@ def restore_folder(path, folder, model_type="llama"):
     for name, content in (
         files | {"config.json": {"model_type": model_type, "vocab_size": size} | ids}
     ).items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
     return folder
 

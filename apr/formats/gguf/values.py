@@ -31,6 +31,7 @@ SIZES = {kind: struct.calcsize(f"<{code}") for kind, code in _CODES.items()}
 
 LENGTH = struct.Struct("<Q")
 ARRAY_START = struct.Struct("<IQ")
+_BATCH = 1 << 13
 
 
 class Value(NamedTuple):
@@ -123,6 +124,8 @@ def lookup(keys: Keys, name: str, expected: type, default: Any = ...) -> Any:
 
 def pack_strings(strings: Sequence[str]) -> bytes:
     """Each string's length and bytes. A vocabulary has many, so no Python code runs for each."""
+    if len(strings) > _BATCH:  # Joining takes 80 bytes for each piece.
+        return b"".join(pack_strings(strings[at : at + _BATCH]) for at in range(0, len(strings), _BATCH))
     encoded = list(map(str.encode, strings))
     lengths = list(map(len, encoded))
     prefixes = {length: LENGTH.pack(length) for length in set(lengths)}

@@ -3,6 +3,7 @@
 import codecs
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from apr.constants import MAX_HEADER_BLOCK_SIZE
@@ -48,9 +49,13 @@ class Files:
         """A JSON file, checked against `shape`. A missing file counts as an empty object."""
         import msgspec
 
-        document = parse_json(self.read(path), path) if path in self.paths else {}
+        data = self.read(path) if path in self.paths else b"{}"
+        with suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
+            return msgspec.json.decode(data, type=shape)  # In one step, a vocabulary takes half the memory.
         try:
-            return msgspec.convert(document, shape, strict=False)  # Some tools save the id 8 as 8.0.
+            return msgspec.convert(
+                parse_json(data, path), shape, strict=False
+            )  # Some tools save the id 8 as 8.0.
         except msgspec.ValidationError as error:
             raise FormatError(f"{path} is not as expected: {error}") from None
 
