@@ -56,8 +56,14 @@ def _listed_tokens(folder: Folder, implied: Iterable[AddedToken]) -> list[AddedT
             for text, number in folder.files.json("added_tokens.json", dict[str, int]).items()
         }
         configured |= {token.id: token for token in folder.file.added_tokens}
-    elif "added_tokens.json" in folder.files.paths:
-        folder.files.read("added_tokens.json")  # It repeats the config, so nothing is left out.
+    else:
+        folder.files.used.add("added_tokens.json")  # It repeats the config.
+        lost = tokens.keys() - named - {token.content for token in configured.values()}
+        if lost and folder.class_name and not folder.is_generic:
+            raise FormatError(
+                f"{TOKENIZER} adds the token {min(lost)!r:.60}, but transformers drops it, since "
+                f"added_tokens_decoder in {TOKENIZER_CONFIG} lacks it; make the two agree"
+            )
     tokens |= {token.content: replace(token, id=number) for number, token in sorted(configured.items())}
     special = folder.assumed | folder.named
     in_lists = [role for role in special if "." in role]

@@ -11,7 +11,7 @@ from apr.formats.gguf.values import Keys, Kind, typed
 from apr.formats.huggingface.config import Files, Settings
 from apr.tokenizers import byte_level, sentencepiece, unigram, wordpiece
 from apr.tokenizers.added import check_matching
-from apr.tokenizers.reading import TOKENIZER, Folder, has
+from apr.tokenizers.reading import TOKENIZER, Folder
 from apr.tokenizers.special import write_special_tokens
 from apr.tokenizers.templates import read_templates, template_keys
 from apr.tokenizers.vocabulary import PREFIX, Vocabulary, numbered
@@ -66,7 +66,7 @@ def _reader(folder: Folder) -> Reader:
     for option in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"):
         if getattr(model, option):
             raise UnsupportedError(f"{TOKENIZER} sets {option}, which llama.cpp's BPE lacks")
-    if any(has(step, type="ByteLevel") for step in folder.pre_tokenizers):
+    if folder.is_byte_level:
         return byte_level.read
     if not model.byte_fallback:
         raise UnsupportedError(

@@ -11,6 +11,8 @@ from apr.formats.huggingface.config import CONFIG, Files, Settings
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
+# For these models, transformers ignores the tokenizer's class.
+_GENERIC_TYPES = ("mistral", "ministral", "mixtral", "phi3", "granite", "olmo2", "glm4_moe")
 
 Step = dict[str, Any]
 """One step of a normalizer, a pre-tokenizer or a post-processor."""
@@ -104,8 +106,16 @@ class Folder:
 
     @property
     def is_generic(self) -> bool:
-        """Whether transformers takes tokenizer.json as it is. Its other classes have steps of their own."""
-        return self.has_file and self.class_name in ("PreTrainedTokenizer", "TokenizersBackend")
+        """Whether transformers takes the files as they are. Its other classes have steps of their own."""
+        return (
+            self.class_name in ("PreTrainedTokenizer", "TokenizersBackend")
+            or str(self.model.get("model_type")).startswith(_GENERIC_TYPES)
+            or (self.class_name == "LlamaTokenizer" and self.is_byte_level)
+        )
+
+    @property
+    def is_byte_level(self) -> bool:
+        return any(has(step, type="ByteLevel") for step in self.pre_tokenizers)
 
     def assume(self, texts: dict[str, str]) -> None:
         """Give the special tokens, by role, that the tokenizer's class adds where the config names none."""

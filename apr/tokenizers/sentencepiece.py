@@ -15,7 +15,7 @@ from apr.formats.gguf.values import Kind, typed
 from apr.tokenizers.added import build_vocabulary
 from apr.tokenizers.merges import apply_merges, halves, merges_by_score, ranks_of, read_merges
 from apr.tokenizers.protobuf import BPE, read_model
-from apr.tokenizers.reading import TOKENIZER, AddedToken, Folder, refuse
+from apr.tokenizers.reading import AddedToken, Folder, refuse
 from apr.tokenizers.spacing import (
     ALWAYS,
     EVEN_BEFORE_A_SPACE,
@@ -24,6 +24,7 @@ from apr.tokenizers.spacing import (
     LLAMA_TOKENS,
     NEVER,
     TOKENS_OF_CLASS,
+    check_escaped,
     own_class,
     read_steps,
     restore_steps,
@@ -58,6 +59,8 @@ def read(folder: Folder) -> Vocabulary:
     vocabulary, scores, merges, scheme = (_from_tokenizer_file if folder.has_file else _from_model)(folder)
     vocabulary.usual = GEMMA_TOKENS if "<bos>" in vocabulary.ids else LLAMA_TOKENS
     check_stripping(folder, vocabulary)
+    if name == "GemmaTokenizer":
+        check_escaped(vocabulary)
     if TokenType.BYTE not in vocabulary.types:
         folder.notes.append(
             "its tokenizer has no byte tokens, so llama.cpp fails on characters that it lacks"

@@ -12,15 +12,13 @@ _ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 LLAMA_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 GEMMA_TOKENS = {"bos": "<bos>", "eos": "<eos>", "unk": "<unk>", "pad": "<pad>"}
 TOKENS_OF_CLASS = {"LlamaTokenizer": LLAMA_TOKENS, "GemmaTokenizer": GEMMA_TOKENS | {"mask": "<mask>"}}
-# For these, transformers follows the files even if they name one of those classes.
-_FILE_DRIVEN_TYPES = ("mistral", "ministral", "mixtral", "phi3", "granite", "olmo2", "glm4_moe")
 
 
 def own_class(folder: Folder) -> str | None:
     """The class with which transformers loads it, if that puts its own steps in place of the files'."""
     model_type = str(folder.model.get("model_type"))
     name = folder.class_name or ("GemmaTokenizer" if model_type.startswith("gemma3") else "")
-    return name if name in TOKENS_OF_CLASS and not model_type.startswith(_FILE_DRIVEN_TYPES) else None
+    return name if name in TOKENS_OF_CLASS and not folder.is_generic else None
 
 
 def scheme_of_class(folder: Folder) -> str | None:
@@ -31,13 +29,22 @@ def scheme_of_class(folder: Folder) -> str | None:
     return ALWAYS if folder.config.legacy else FIRST
 
 
+def check_escaped(vocabulary: Vocabulary) -> None:
+    """For a normalizer that respells spaces. Gemma's tokens for runs of spaces work either way."""
+    check_normalized(
+        vocabulary,
+        lambda text: " " in text or (SPACE in text and bool(text.strip(SPACE))),
+        "respelled its spaces",
+    )
+
+
 def read_steps(folder: Folder, vocabulary: Vocabulary) -> tuple[str, bool]:
     """Where a space is put before the text, and whether each space starts a new word."""
     scheme, escaped, splits_words, doubles_space = NEVER, False, False, False
     for step in folder.normalizers:
         if has(step, **_ESCAPE):
             escaped = True
-            check_normalized(vocabulary, lambda text: " " in text or SPACE in text, "respelled its spaces")
+            check_escaped(vocabulary)
         elif has(step, type="Prepend", prepend=SPACE) and scheme == NEVER:
             scheme = EVEN_BEFORE_A_SPACE
             # Early files of Llama 2 and Mistral have normalized special tokens, and must convert.

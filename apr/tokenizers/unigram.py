@@ -27,7 +27,7 @@ _TRIM = {"type": "Replace", "pattern": {"Regex": r"\A +| +\z"}, "content": ""}
 
 
 def read(folder: Folder) -> Vocabulary:
-    if not folder.is_generic:
+    if not (folder.has_file and folder.is_generic):
         folder.assume(_USUAL)
     if folder.has_file:
         pieces, unknown = folder.file.model.vocab, folder.file.model.unk_id

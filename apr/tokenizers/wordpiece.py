@@ -16,7 +16,7 @@ def read(folder: Folder) -> Vocabulary:
         ids = folder.vocab()
     else:
         ids = numbered(folder.files.text(VOCAB_FILE).rstrip("\n").split("\n"))
-    if not folder.is_generic:
+    if not (folder.has_file and folder.is_generic):
         folder.assume({role: text for role, text in _USUAL.items() if text in ids})
     vocabulary = build_vocabulary(folder, ids)
     vocabulary.usual = _USUAL
@@ -30,6 +30,10 @@ def read(folder: Folder) -> Vocabulary:
         for token in vocabulary.tokens
     ]
     for number, token in vocabulary.added.items():
+        if token.content.startswith(SPACE):
+            raise UnsupportedError(
+                f"llama.cpp would take the added token {token.content!r:.60} for the start of a word"
+            )
         vocabulary.tokens[number] = token.content
     vocabulary.set("model", "bert")
     vocabulary.set("pre", "jina-v2-en")  # The converter's name for BERT's. llama.cpp ignores it here.
@@ -51,7 +55,7 @@ def _read_normalizer(folder: Folder) -> tuple[bool, bool | None]:
             refuse("normalizer", folder.normalizers)
         lowercase = bool(step.get("lowercase"))
         strip_accents = None if step.get("strip_accents") is None else bool(step["strip_accents"])
-    if not folder.is_generic:
+    if not (folder.has_file and folder.is_generic):
         # BertTokenizer takes these from its config, whatever tokenizer.json says.
         if config.tokenize_chinese_chars is False:
             raise UnsupportedError(

@@ -170,6 +170,12 @@ def test_what_llama_cpp_would_tokenize_otherwise(export, files, message):
         export(*MODEL, files)
 
 
+def test_an_added_token_that_a_stale_config_would_lose(export):
+    config = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": END, "added_tokens_decoder": {}}
+    with pytest.raises(apr.FormatError, match="adds the token '<new>', but transformers drops it"):
+        export(*MODEL, with_added("<new>") | {"tokenizer_config.json": config})
+
+
 def test_a_gap_that_makes_two_tokens_share_an_id(export):
     vocab = {token: at + (at == 7) for at, token in enumerate(TOKENS)}
     with pytest.raises(apr.FormatError, match="gaps"):

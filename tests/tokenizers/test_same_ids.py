@@ -41,6 +41,8 @@ def within_limits(texts, notes, folder):
     from transformers import AutoTokenizer
 
     said = " ".join(notes)
+    if (folder / "vocab.txt").exists():  # WordPiece's limit is in the docs alone.
+        return [text for text in texts if "\u2581" not in text]
     if "only with a space before" in said:
         texts = [text for text in texts if not re.search("<s>|</s>|<unk>", text)]
     if "leading space" not in said and "adds another" not in said:
@@ -58,7 +60,7 @@ def test_generated_tokenizers(tmp_path, kind):
         folder, path = generate(tmp_path / str(seed), kind, random), tmp_path / f"{seed}.gguf"
         try:
             notes = export_folder(folder, path)
-        except apr.UnsupportedError:
+        except (apr.UnsupportedError, apr.FormatError):
             refused += 1
             continue
         texts = random_texts(random)
