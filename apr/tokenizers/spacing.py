@@ -54,7 +54,8 @@ def read_steps(folder: Folder, vocabulary: Vocabulary) -> tuple[str, bool]:
                     f"transformers finds {texts} only with a space before them, and llama.cpp anywhere"
                 )
         elif has(step, type="Replace", pattern={"Regex": rf"\A{SPACE}"}, content=SPACE * 2):
-            doubles_space = True
+            doubles_space = True  # transformers' way to turn "always" into a space before a space too
+            check_normalized(vocabulary, lambda _: True, "put a space first")
         else:
             refuse("normalizer", step)
     for step in folder.pre_tokenizers:

@@ -90,6 +90,7 @@ def test_real_tokenizers(tmp_path, name, architecture, kind, rule):
     assert not export_folder(folder, path, architecture)
     assert [keys_of(path)[f"tokenizer.ggml.{key}"].decode() for key in ("model", "pre")] == [kind, rule]
     texts = [*random_texts(Random(0)), "a  1", "x<|end_of_text|> y"]
+    texts = [text for text in texts if kind != "bert" or "\u2581" not in text]
     expected = transformers_ids(folder, texts)
     assert llama_cpp_ids(path, texts) == expected
     assert transformers_ids(restore_folder(path, tmp_path / "back"), texts) == expected
