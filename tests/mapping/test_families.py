@@ -93,6 +93,10 @@ def keys_of(path):
     return {key: (value.kind.name, value.decode()) for key, value in keys.items() if key not in provenance}
 
 
+def types_of(path):
+    return {tensor.name: tensor.dtype for tensor in apr.inspect(path).tensors}
+
+
 def without(names, globs):
     return {name for name in names if not any(fnmatch(name, glob) for glob in globs)}
 
@@ -132,6 +136,22 @@ def test_token_ids_equal_hugging_faces(subject):
 def test_logits_match_transformers(subject):
     with llamacpp.load(subject.gguf, logits_all=True) as model:
         assert relative_error(llamacpp.logits(model, subject.prompt), subject.logits) < subject.tolerance
+
+
+def test_a_recipe_gives_the_types_of_llama_quantize(subject):
+    if not subject.tiny:
+        pytest.skip("test_llama_cpp.py quantizes the real models")
+    ours, theirs = subject.place / "ours.gguf", subject.place / "theirs.gguf"
+    apr.convert(subject.folder, ours, quantize="q4_k_m", sync=False)
+    llamacpp.quantize(subject.gguf, theirs, "q4_k_m")
+    assert types_of(ours) == types_of(theirs)
+
+
+def test_llama_cpp_runs_it_in_half_precision(subject):
+    """It aborts on a tensor that is not F32 where it needs one."""
+    apr.convert(subject.folder, subject.place / "half.gguf", dtype="float16", sync=False)
+    with llamacpp.load(subject.place / "half.gguf", logits_all=True) as model:
+        assert relative_error(llamacpp.logits(model, subject.prompt[:20]), subject.logits[:20]) < 0.05
 
 
 def test_the_restored_folder_is_the_same_model(subject):

@@ -8,7 +8,7 @@ import pytest
 import apr
 from apr.planning.recipes import RECIPES
 from tests import llamacpp
-from tests.hub import GPT2, SMOLLM_135M, model_folder
+from tests.hub import GPT2, GRANITE_350M, SMOLLM_135M, model_folder
 from tests.tiny import Gguf, decoder, gpt2, random_weights, write_folder, write_imatrix
 
 pytestmark = pytest.mark.models
@@ -17,10 +17,11 @@ REAL = {"smollm": SMOLLM_135M, "gpt2": GPT2}
 SIMPLE_TYPES = {"F32", "F16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"}
 
 
-def test_a_chat_reply_ends(tmp_path):
-    apr.convert(f"hf://{SMOLLM_135M}", tmp_path / "smol.gguf", quantize="q4_k_m", sync=False)
+@pytest.mark.parametrize("name", [SMOLLM_135M, GRANITE_350M])
+def test_a_chat_reply_ends(tmp_path, name):
+    apr.convert(f"hf://{name}", tmp_path / "chat.gguf", quantize="q4_k_m", sync=False)
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    with llamacpp.load(tmp_path / "smol.gguf") as model:
+    with llamacpp.load(tmp_path / "chat.gguf") as model:
         (reply,) = model.create_chat_completion(question, temperature=0, max_tokens=300)["choices"]
     assert reply["finish_reason"] == "stop"
     assert "Paris" in reply["message"]["content"]

@@ -89,6 +89,9 @@ def save_sentencepiece_tokenizer(folder, *, as_json, prefix):
     if as_json:
         AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
         (folder / "tokenizer.model").unlink()
+        # transformers does not save `legacy`, and without it would load another tokenizer than it saved.
+        saved = json.loads((folder / "tokenizer_config.json").read_text())
+        (folder / "tokenizer_config.json").write_text(json.dumps(saved | config))
 
 
 def save_gemma_tokenizer(folder):
