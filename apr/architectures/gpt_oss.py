@@ -6,8 +6,9 @@ from apr.architectures.decoder import Decoder
 from apr.architectures.keys import EXPERT_INNER, EXPERTS, EXPERTS_USED, HEADS, INNER, WIDTH, Setting
 from apr.architectures.rope import with_usual_rope
 from apr.architectures.rule import OneOf, Rule, Rules, tensor, weight
-from apr.architectures.windows import Windowed
-from apr.formats.gguf.values import Keys
+from apr.architectures.windows import LOCAL_BASE, Windowed
+from apr.errors import UnsupportedError
+from apr.formats.gguf.values import Keys, lookup
 from apr.formats.huggingface.config import Settings
 from apr.tensors.ops import Op, Split, Transpose
 
@@ -73,6 +74,8 @@ class GptOss(Windowed):
 
     def rope_config(self, keys: Keys) -> dict[str, Any]:
         config = super().rope_config(keys)
+        if lookup(keys, LOCAL_BASE, float, config["rope_theta"]) != config["rope_theta"]:
+            raise UnsupportedError("its sliding layers have their own RoPE base, which no config can say")
         return config | {"rope_scaling": config["rope_scaling"] or {"rope_type": "default"}}
 
 

@@ -21,6 +21,7 @@ _YARN = {
     "extrapolation_factor": ("yarn_ext_factor", 1.0),
     "truncate": ("yarn_truncate", True),
 }
+_OF_A_SCALING = (*_YARN, "attention_factor", "mscale", "mscale_all_dim", "original_max_position_embeddings")
 
 
 class Rope(NamedTuple):
@@ -57,6 +58,8 @@ def rope_settings(config: Settings) -> Settings:
     # Model cards tell users to add rope_scaling by hand, and transformers then follows it.
     newer, older = config.section("rope_parameters"), config.section("rope_scaling")
     kind = (older or newer).get("rope_type") or (older or newer).get("type") or "default"
+    if older:  # It replaces the whole scaling, so nothing of another one may remain.
+        newer = {name: value for name, value in newer.items() if name not in _OF_A_SCALING}
     return Settings(newer | older | {"rope_type": kind}, config.values)
 
 
@@ -151,13 +154,9 @@ def restore_rope(rope: Rope, head_size: int, context: int) -> dict[str, Any]:
     elif scaled:
         scaling = {"rope_type": kind, "factor": factor}
     if scaling and kind == "yarn":
-        scaling["original_max_position_embeddings"] = lookup(
-            keys, f"{_SCALING}original_context_length", int, context
-        )
-        if f"{_SCALING}attn_factor" in keys:
-            scaling["attention_factor"] = lookup(keys, f"{_SCALING}attn_factor", float) * yarn_attention(
-                factor
-            )
+        scaling["original_max_position_embeddings"] = lookup(keys, ORIGINAL_CONTEXT, int, context)
+        if ATTENTION_FACTOR in keys:
+            scaling["attention_factor"] = lookup(keys, ATTENTION_FACTOR, float) * yarn_attention(factor)
         for name, (key, usual) in _YARN.items():
             if _SCALING + key in keys:
                 scaling[name] = lookup(keys, _SCALING + key, type(usual))

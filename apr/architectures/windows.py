@@ -63,7 +63,8 @@ def split_rope(config: Settings, local_base: float) -> tuple[Settings, float]:
             f"{CONFIG} sets 'rope_parameters' of {_SLIDING!r} to {nested.get(_SLIDING)!r:.100}, "
             "but llama.cpp runs only plain RoPE in those layers"
         )
-    full = Settings(config.values | {"rope_parameters": nested.section(_FULL)})
+    parameters = nested.section(_FULL) | config.section("rope_scaling")  # Here transformers merges the two.
+    full = Settings(config.values | {"rope_parameters": parameters, "rope_scaling": None})
     return full, local.number("rope_theta", local_base)
 
 

@@ -1,4 +1,4 @@
-"""Forms of a checkpoint that llama.cpp's converter cannot judge, and settings that must be refused."""
+"""Forms of a checkpoint that the rows of test_families.py cannot cover, and what the report says of some."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from apr.tensors.options import Access
 from apr.tensors.source import Tensor
 from tests.mapping import converter
 from tests.mapping.test_families import assert_same_tensors, keys_of
-from tests.mapping.tiny_models import FULL, SLIDING, STRETCHED, TINY, rope, save_tiny_model
+from tests.mapping.tiny_models import TINY, save_tiny_model
 
 pytestmark = pytest.mark.models
 
@@ -41,68 +41,6 @@ def changed(saved, tmp_path):
     return copy
 
 
-def yarn(**settings):
-    return {"rope_scaling": {"type": "yarn", **STRETCHED, **settings}}
-
-
-def local_rope(*kind, **settings):
-    return {
-        "rope_parameters": {FULL: {"rope_theta": 3e4}, SLIDING: rope(*kind, **settings)["rope_parameters"]}
-    }
-
-
-@pytest.mark.parametrize(
-    ("row", "settings", "named"),
-    [
-        ("gemma3", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar.*uses 32"),
-        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gemma3", {"layer_types": [FULL, "chunked_attention"]}, "chunked_attention"),
-        ("gemma3", local_rope("linear", factor=2.0), "plain RoPE"),
-        ("gemma3", rope(), "under 'full_attention'"),
-        ("gemma3-published", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ("phi", {"sliding_window": 100}, "sliding_window.*past 100 tokens"),
-        ("phi", rope("linear", factor=2.0), "'linear'"),
-        ("phi", rope("longrope", long_factor=[1.0], short_factor=[1.0]), "'long_factor' must list 8"),
-        (
-            "phi",
-            rope("longrope", long_factor=[1] * 8, short_factor=[0] * 8),
-            "'short_factor' must be a positive",
-        ),
-        ("phi", rope(partial_rotary_factor=2), "partial_rotary_factor"),
-        ("mistral3", {"sliding_window": 100}, "sliding_window"),
-        ("ministral3", yarn(truncate=False), "truncate"),
-        ("smollm3", {"no_rope_layers": [1, 0, 1, 0, 1]}, "no_rope_layers"),
-        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}, "no_rope_layer_interval"),
-        ("smollm3", {"layer_types": [SLIDING] * 5, "sliding_window": 100}, "sliding_window"),
-        ("smollm3", {"mlp_bias": True}, "mlp_bias"),
-        ("olmo3", local_rope(rope_theta=500.0), "rope_theta"),
-        ("mixtral", {"sliding_window": 100}, "sliding_window"),
-        ("mixtral", {"num_local_experts": 4}, "the shape"),
-        ("qwen3moe", {"norm_topk_prob": None}, "norm_topk_prob"),
-        ("qwen3moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("qwen3moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
-        ("qwen3moe", {"use_sliding_window": True, "sliding_window": 100}, "sliding_window"),
-        ("qwen3moe", yarn(beta_fast=16), "beta_fast"),
-        ("gpt-oss", {"swiglu_limit": 10.0}, "swiglu_limit"),
-        ("gpt-oss", yarn(beta_slow=2), "beta_slow"),
-        ("deepseek-v2", {"topk_method": "group_limited_greedy", "n_group": 3}, "group_limited_greedy"),
-        ("deepseek-v2", {"norm_topk_prob": True}, "norm_topk_prob"),
-        ("deepseek-v3", yarn(), "mscale_all_dim"),
-        ("deepseek-v3", yarn(mscale=1.0, mscale_all_dim=0.5), "mscale_all_dim"),
-        ("deepseek-v3", {"rope_interleave": False}, "rope_interleave"),
-        ("deepseek-v3", {"rms_norm_eps": 1e-5}, "rms_norm_eps"),
-        ("deepseek-v3", {"n_group": 5}, "n_group of 5"),
-        ("glm4moe", {"use_qk_norm": True}, "q_norm"),
-        ("lfm2", {"conv_bias": True}, "conv_bias"),
-    ],
-)
-def test_a_setting_that_llama_cpp_would_not_follow_is_named(changed, tmp_path, row, settings, named):
-    with pytest.raises(apr.AprError, match=named):
-        apr.convert(changed(row, settings), tmp_path / "out.gguf")
-    assert not (tmp_path / "out.gguf").exists()
-
-
 @pytest.mark.parametrize(
     ("row", "settings", "note"),
     [
@@ -116,12 +54,6 @@ def test_a_setting_that_llama_cpp_would_not_follow_is_named(changed, tmp_path, r
 def test_the_report_says_what_the_file_lacks(changed, tmp_path, row, settings, note):
     report = apr.convert(changed(row, settings), tmp_path / "out.gguf", sync=False)
     assert [text for text in report.notes if note in text]
-
-
-def test_groups_that_limit_nothing_become_one(changed, tmp_path):
-    """llama.cpp aborts unless it uses fewer groups than there are."""
-    apr.convert(changed("deepseek-v3", {"topk_group": 3}), tmp_path / "out.gguf", sync=False)
-    assert keys_of(tmp_path / "out.gguf")["deepseek2.expert_group_count"] == ("U32", 1)
 
 
 @pytest.mark.parametrize("row", ["mixtral", "deepseek-v2", "glm4moe"])

@@ -18,7 +18,7 @@ from apr.tensors.data import in_memory
 from apr.tensors.options import Access
 from apr.tensors.roles import Counterpart
 from tests.mapping.test_odd_input import ODD, refusals, variations
-from tests.mapping.tiny_models import config_and_shapes, rope
+from tests.mapping.tiny_models import STRETCHED, config_and_shapes, rope
 from tests.tiny import Gguf, random_weights, write_folder
 
 LINEAR = "model.layers.0.linear_attn."
@@ -27,6 +27,10 @@ LINEAR = "model.layers.0.linear_attn."
 def model(row, **changes):
     config, shapes = config_and_shapes(row, **changes)
     return config, random_weights(shapes)
+
+
+def yarn(**settings):
+    return {"rope_scaling": {"type": "yarn", **STRETCHED, **settings}}
 
 
 def gemma_rope(full, sliding="default"):
@@ -58,12 +62,73 @@ def gemma_rope(full, sliding="default"):
         ("gemma4", {"per_layer_config": {"3": {"head_dim": 32}}}, "per_layer_config.*one head size"),
         ("gemma4", gemma_rope("yarn"), "'yarn'.*full_attention"),
         ("gemma4", gemma_rope("default", "linear"), "'linear'.*sliding_attention"),
+        ("gemma3", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar.*uses 32"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ("gemma3", gemma_rope("default", "linear"), "plain RoPE"),
+        ("gemma3", rope(), "under 'full_attention'"),
+        ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
+        ("phi", {"sliding_window": 100}, "sliding_window.*past 100 tokens"),
+        ("phi", rope("linear", factor=2.0), "'linear'"),
+        ("phi", rope("longrope", long_factor=[1.0], short_factor=[1.0]), "'long_factor' must list 8"),
+        (
+            "phi",
+            rope("longrope", long_factor=[1] * 8, short_factor=[0] * 8),
+            "'short_factor' must be a positive",
+        ),
+        ("phi", rope(partial_rotary_factor=2), "partial_rotary_factor"),
+        ("ministral3-mscale", {"sliding_window": 100}, "sliding_window"),
+        ("ministral3-mscale", yarn(truncate=False), "truncate"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0, 1]}, "no_rope_layers"),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}, "no_rope_layer_interval"),
+        ("smollm3", {"layer_types": ["sliding_attention"] * 5, "sliding_window": 100}, "sliding_window"),
+        ("smollm3", {"mlp_bias": True}, "mlp_bias"),
+        ("olmo3", {"rope_parameters": {"full_attention": {"rope_theta": 500.0}}}, "rope_theta"),
+        ("mixtral", {"sliding_window": 100}, "sliding_window"),
+        ("mixtral", {"num_local_experts": 4}, "the shape"),
+        ("qwen3moe", {"norm_topk_prob": None}, "norm_topk_prob"),
+        ("qwen3moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("qwen3moe", {"use_sliding_window": True, "sliding_window": 100}, "sliding_window"),
+        ("qwen3moe", yarn(beta_fast=16), "beta_fast"),
+        ("gpt-oss", {"swiglu_limit": 10.0}, "swiglu_limit"),
+        ("gpt-oss", yarn(beta_slow=2), "beta_slow"),
+        ("deepseek-v2", {"topk_method": "group_limited_greedy", "n_group": 3}, "group_limited_greedy"),
+        ("deepseek-v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek-v3", yarn(), "mscale_all_dim"),
+        ("deepseek-v3", yarn(mscale=1.0, mscale_all_dim=0.5), "mscale_all_dim"),
+        ("deepseek-v3", {"rope_interleave": False}, "rope_interleave"),
+        ("deepseek-v3", {"rms_norm_eps": 1e-5}, "rms_norm_eps"),
+        ("deepseek-v3", {"n_group": 5}, "n_group of 5"),
+        ("glm4moe", {"use_qk_norm": True}, "q_norm"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
     ],
 )
 def test_what_llama_cpp_would_run_differently_is_named(export, row, changes, message):
     config, weights = model(row)
     with pytest.raises((apr.UnsupportedError, apr.FormatError), match=message):
         export(config | changes, weights)
+
+
+@pytest.mark.parametrize(
+    ("row", "layers", "message"),
+    [("gemma3", 62, "query_pre_attn_scalar.*uses 16"), ("deepseek-v3", 27, "q_lora_rank.*27 layers")],
+)
+def test_what_llama_cpp_assumes_from_the_number_of_layers_must_hold(export, row, layers, message):
+    with pytest.raises(apr.UnsupportedError, match=message):
+        export(*model(row, num_hidden_layers=layers, first_k_dense_replace=layers, layer_types=None))
+
+
+def test_groups_that_limit_nothing_become_one(export):
+    """llama.cpp aborts unless it uses fewer groups than there are."""
+    out = export(*model("deepseek-v3", topk_group=3))
+    assert out["deepseek2.expert_group_count"] == out["deepseek2.expert_group_used_count"] == 1
+
+
+def test_gpt_oss_without_yarn_does_not_get_transformers_default(export, tmp_path):
+    apr.convert(export(*model("gpt-oss", **rope())).path, f"{tmp_path}/back/")
+    assert json.loads((tmp_path / "back/config.json").read_text())["rope_scaling"] == {"rope_type": "default"}
 
 
 def test_a_missing_expert_is_named(export):
@@ -133,7 +198,24 @@ def test_counterparts_tell_the_expert_and_whether_columns_move(tmp_path):
     assert found[f"{LINEAR}out_proj.weight"] == Counterpart("blk.0.ssm_out.weight", True)
 
 
-@pytest.mark.parametrize("row", ["granitehybrid-all", "qwen35moe", "gemma4-all"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        "granitehybrid-all",
+        "qwen35moe",
+        "gemma4-all",
+        "gemma3",
+        "phi-longrope",
+        "ministral3-mscale",
+        "smollm3",
+        "olmo3",
+        "gpt-oss",
+        "deepseek-v2",
+        "deepseek-v3",
+        "glm4moe-all",
+        "lfm2",
+    ],
+)
 def test_odd_settings_and_keys_give_a_result_or_a_clear_error(export, row):
     config, weights = model(row, num_experts=2)
     path = export(config, weights).path
