@@ -23,7 +23,7 @@ from apr.cli.settings import parse_setting
 from apr.conversion.convert import convert_source
 from apr.conversion.report import Report, summary
 from apr.conversion.targets import LAYOUTS, format_of
-from apr.errors import needs_extra
+from apr.errors import AprError, needs_extra
 from apr.planning.policy import Policy
 from apr.storage.staging import is_temporary
 from apr.tensors.options import SaveOptions
@@ -184,8 +184,19 @@ def _cluster(address: str | None) -> Iterator["Executor | None"]:
     with needs_extra("cluster", "--cluster"):
         import distributed
 
+    import logging
+
+    for name in ("distributed", "distributed.client"):  # They would log a traceback beside the message.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     with distributed.Client(address, timeout=_CONNECT_SECONDS) as client:
-        yield client.get_executor(pure=False)
+        try:
+            yield client.get_executor(pure=False)
+        except Exception as error:
+            if type(error).__module__.startswith("distributed."):
+                raise ConnectionError(f"the cluster at {address} failed: {error}") from None
+            if client.status != "running" and not isinstance(error, AprError):
+                raise ConnectionError(f"the scheduler at {address} was lost; nothing was written") from None
+            raise
 
 
 def _as_json(report: Report) -> dict[str, Any]:

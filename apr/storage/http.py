@@ -85,7 +85,8 @@ class HttpFile(RemoteFile):
         found = reply.headers.get(header, version)
         if version and found and found.removeprefix("W/") != version.removeprefix("W/"):
             raise changed(self.name)
-        if reply.file_size not in (None, self.size):
+        is_bare_range = not reply.content_range and len(reply.body) == stop - start
+        if reply.file_size not in (None, self.size) and not is_bare_range:
             raise changed(self.name, f" (from {self.size:,} to {reply.file_size:,} bytes)")
         if (part := reply.content_range) and int(part["start"]) != start and len(reply.body) != self.size:
             raise OSError(errno.EIO, f"asked for the bytes at {start:,} and got others", self.name)

@@ -27,7 +27,7 @@ class Output:
         self.replace = replace
         self.based_on: list[PinnedFile] = []  # files that it replaces by a changed copy of themselves
         self.removed: list[str] = []
-        self._created: list[str] = []
+        self._moved_in: set[str] = set()
 
     @classmethod
     def for_edit(cls, name: str) -> "Output":
@@ -71,7 +71,8 @@ class Output:
             try:
                 yield
             except BaseException:
-                _unlink_all(self._created)
+                if not self.replace:
+                    _unlink_all(self._moved_in)
                 raise
 
     def move_in(self, staged: str, place: str) -> None:
@@ -81,9 +82,9 @@ class Output:
                     os.replace(staged, place)
                 else:
                     _rename_unless_taken(staged, place)
-                    self._created.append(place)
         except FileExistsError:
             raise self._appeared(place) from None
+        self._moved_in.add(place)
 
     def move_in_shards(
         self,
@@ -107,16 +108,13 @@ class Output:
 
         def switch(staged_head: str, places: Mapping[str, str], put: Callable[[str, str], None]) -> None:
             for staged, place in places.items():
-                is_new = not os.path.lexists(place)
                 put(staged, place)
-                added.extend([place] * is_new)
             if sync:
                 sync_folder(folder)
             self.move_in(staged_head, head[1])
             if sync:
                 sync_folder(folder)
 
-        added: list[str] = []
         names_taken = self.replace and any(map(os.path.lexists, shards.values()))
         interim = {staged: temporary(place) for staged, place in shards.items() if names_taken}
         first_head = stage_interim_head(temporary) if interim else head[0]
@@ -127,12 +125,13 @@ class Output:
                 switch(head[0], shards, self.move_in)
         except BaseException:
             if os.path.lexists(first_head):  # The old model is still the one in place.
-                _unlink_all([*added, *interim.values()])
+                _unlink_all(interim.values() or self._moved_in.intersection(shards.values()))
             raise
         _unlink_all(interim.values())
 
     def remove(self, paths: Collection[str]) -> None:
-        """Remove files of the model that was replaced, but none that another model needs."""
+        """Remove files of the model that was replaced, but none that was rewritten or that another needs."""
+        paths = set(paths) - self._moved_in
         needed = self.needed(paths) if paths else {}
         for path in sorted(paths):
             if path not in needed:

@@ -28,8 +28,7 @@ class Input:
 
 
 class _Watch:
-    def __init__(self, outer: "_Watch | None") -> None:
-        self.outer = outer
+    def __init__(self) -> None:
         self.inputs: dict[Input, object] = {}  # each with its guard
         self.next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         self.committed = False
@@ -44,8 +43,14 @@ _current: ContextVar[_Watch | None] = ContextVar("watch", default=None)
 
 @contextmanager
 def watching() -> Iterator[None]:
-    """Fail if anything that the block, or the decorated function, reads has changed since it was opened."""
-    watch = _Watch(_current.get())
+    """Fail if anything that the block, or the decorated function, reads has changed since it was opened.
+
+    Inside another such block it adds nothing, and the outer one makes the check.
+    """
+    if _current.get():
+        yield
+        return
+    watch = _Watch()
     token = _current.set(watch)
     try:
         yield
@@ -66,13 +71,13 @@ def note_read(read: Input) -> None:
     watch = _current.get()
     if watch is None:
         read.check_unchanged()
-    elif (now := time.monotonic()) > watch.next_check:
+        return
+    watch.committed = False
+    if read not in watch.inputs:
+        watch.inputs[read] = read.guard()
+    if (now := time.monotonic()) > watch.next_check:
         watch.next_check = now + _SECONDS_BETWEEN_CHECKS
         read.check_unchanged()
-    while watch:
-        if read not in watch.inputs:
-            watch.inputs[read] = read.guard()
-        watch = watch.outer
 
 
 def inputs_read() -> list[Input]:
@@ -81,14 +86,14 @@ def inputs_read() -> list[Input]:
 
 
 def check_before_commit() -> None:
-    """The last check of the current block: once its output is in place, a change no longer matters."""
+    """Check now, and not again unless more is read: once the output is in place, a change is harmless."""
     if watch := _current.get():
         watch.check()
         watch.committed = True
 
 
 def unwatched(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a caller's callback, whose own reads are no part of the operation that calls it."""
+    """For a function, such as a progress callback, whose reads are no input of the current operation."""
 
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         token = _current.set(None)

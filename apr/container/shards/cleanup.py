@@ -54,7 +54,7 @@ def remove_old_shards(output: Output, old: Collection[str]) -> None:
         output.remove(
             [
                 os.path.join(folder, found)
-                for found in set(os.listdir(folder)) - listed_shards(output.path)
+                for found in os.listdir(folder)
                 if (shard := ShardName.parse(final_name(found)))
                 and shard.model == name
                 and (found in old or final_name(found) != found)

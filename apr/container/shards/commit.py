@@ -14,6 +14,7 @@ from apr.storage.local import LocalFile
 from apr.storage.output import Output
 from apr.storage.sinks import FileSink
 from apr.storage.staging import errors_naming, inherit_access
+from apr.storage.watch import unwatched
 from apr.tensors.job import Job
 from apr.tensors.options import Access
 
@@ -44,6 +45,7 @@ def commit_shards(
         remove_old_shards(output, ())
 
 
+@unwatched
 def _copy_head(
     head: str, path: str, links: Sequence[ShardLink], settings: FileSettings, *, sync: bool
 ) -> None:

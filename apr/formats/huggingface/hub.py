@@ -2,6 +2,7 @@
 
 import errno
 import glob
+import logging
 import os
 import posixpath
 import re
@@ -62,6 +63,8 @@ class _Snapshot:
 
         repo, patterns = self.address.repo, list(patterns)
         kind = {} if self.address.type == "model" else {"repo_type": self.address.type}
+        log = logging.getLogger("huggingface_hub._snapshot_download")
+        log.addFilter(_is_worth_showing)
         try:
             self.root = hub.snapshot_download(repo, revision=self._revision, allow_patterns=patterns, **kind)
         except Exception as error:  # The client's errors differ from release to release.
@@ -71,6 +74,8 @@ class _Snapshot:
             files = hub.get_cached_repo_tree(repo, revision=os.path.basename(self.root), **kind)
             wanted = _matching([file.path for file in files], patterns)
             self.not_cached |= {path for path in wanted if not self.has(path)}
+        finally:
+            log.removeFilter(_is_worth_showing)
         if _COMMIT.fullmatch(commit := os.path.basename(self.root)):
             self._revision = commit
 
@@ -96,6 +101,11 @@ class _Snapshot:
         return OSError(errno.EIO, f"cannot be fetched ({cause}); {advice}", self._name)
 
 
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """Asking for a form of the weights that the repository lacks is how the right one is found."""
+    return not record.getMessage().startswith("No files matched")
+
+
 def fetch(address: str) -> Fetched:
     """Download a model, be it a file or a folder, unless it is cached."""
     snapshot = _Snapshot(address)
@@ -109,7 +119,7 @@ def fetch(address: str) -> Fetched:
         if snapshot.has(path):
             snapshot.complete(_other_parts(snapshot.root, path))
             return Fetched(os.path.join(snapshot.root, path), snapshot.address.repo, [])
-        if _fetch_shards(snapshot, weights, attached):
+        if _fetch_shards(snapshot, weights):
             notes = _missing_attachments(snapshot, prefix, attached)
             return Fetched(os.path.join(snapshot.root, path).rstrip("/"), snapshot.address.repo, notes)
     snapshot.require(snapshot.not_cached.difference(_matching(snapshot.not_cached, attached)))
@@ -131,7 +141,7 @@ def _other_parts(root: str, path: str) -> list[str]:
     return [posixpath.join(folder, name) for name in sorted(names)]
 
 
-def _fetch_shards(snapshot: _Snapshot, weights: str, attached: Collection[str]) -> bool:
+def _fetch_shards(snapshot: _Snapshot, weights: str) -> bool:
     """Fetch the shards of `weights` if it has any, and tell whether the model is there in this form."""
     folder = posixpath.dirname(weights)
     if snapshot.has(weights):
@@ -140,8 +150,7 @@ def _fetch_shards(snapshot: _Snapshot, weights: str, attached: Collection[str]) 
         shards = set(read_index(snapshot.root, index_of(weights)).values())
         snapshot.complete([posixpath.join(folder, shard) for shard in sorted(shards)])
         return True
-    # Without an index only their names tell. The client would warn of a request that matches nothing.
-    snapshot.download([*attached, shard_glob(weights)])
+    snapshot.download([shard_glob(weights)])  # Without an index, only their names tell.
     found = glob.glob(shard_glob(weights), root_dir=snapshot.root)
     return any(unsharded(path) == weights for path in found)
 
