@@ -1,6 +1,5 @@
 """DeepSeek-V2 and V3. llama.cpp runs their latent attention as one large head of keys and values."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -38,6 +37,7 @@ _Q_RANK, _KV_RANK = "attention.q_lora_rank", "attention.kv_lora_rank"
 _KEY, _VALUE = "attention.key_length_mla", "attention.value_length_mla"  # a head's sizes, once expanded
 _MSCALE = "rope.scaling.yarn_log_multiplier"  # a tenth of mscale_all_dim
 _LATENT_EPSILON = 1e-6  # transformers gives it to the norms of the latents, whatever the config says.
+_HARMLESS_EPSILON = 1e-5  # Up to this, it is negligible beside the mean square of a trained latent.
 
 
 class DeepSeek(DeepSeekMixture):
@@ -76,7 +76,7 @@ class DeepSeek(DeepSeekMixture):
         super().check()
         if self.sizes[_KEY] <= self.rotated():
             raise FormatError(f"the key {_KEY!r} must exceed {self.rotated()}, found {self.sizes[_KEY]}")
-        if not math.isclose(self.sizes[RMS_EPSILON], _LATENT_EPSILON, rel_tol=1e-6):
+        if self.sizes[RMS_EPSILON] > _HARMLESS_EPSILON:
             raise UnsupportedError(
                 f"its rms_norm_eps is {self.sizes[RMS_EPSILON]:g}, which llama.cpp gives to the norms within "
                 f"attention too, where transformers uses {_LATENT_EPSILON:g}"

@@ -6,10 +6,10 @@ from typing import Any
 
 from apr.architectures.decoder import Decoder
 from apr.architectures.keys import CONTEXT, HEAD, INNER, KV_HEADS, WIDTH, WINDOW
+from apr.architectures.llama import window_notes
 from apr.architectures.partial_rotary import PartialRotary
 from apr.architectures.rope import ATTENTION_FACTOR, ORIGINAL_CONTEXT, rope_settings
 from apr.architectures.rule import Rules, weight
-from apr.architectures.windows import refuse_window
 from apr.errors import FormatError
 from apr.formats.gguf.values import Keys, Kind, lookup, typed
 from apr.formats.huggingface.config import CONFIG, Settings
@@ -22,7 +22,13 @@ _LONGROPE = ("longrope", "su", "yarn")  # The first checkpoints used the other t
 class Phi3(PartialRotary):
     name = model_type = "phi3"
     classes = ("Phi3ForCausalLM",)
-    defaults = {**Decoder.defaults, "max_position_embeddings": 4096, _ORIGINAL: 4096, "rms_norm_eps": 1e-5}
+    defaults = {
+        **Decoder.defaults,
+        "max_position_embeddings": 4096,
+        _ORIGINAL: 4096,
+        "rms_norm_eps": 1e-5,
+        "use_sliding_window": True,
+    }
     computed = tuple(_FACTORS.values())
     rope_kinds = ("default", "longrope")
 
@@ -41,7 +47,7 @@ class Phi3(PartialRotary):
         self.check_heads_fill_width()
 
     def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:
-        refuse_window(config, self.sizes[CONTEXT])
+        self.notes += window_notes(config, self.sizes[CONTEXT])  # Phi-3-mini-4k has one of 2,047 tokens.
         window = config.count("sliding_window") if config.get("sliding_window") else 0
         return keys | {WINDOW: window, ORIGINAL_CONTEXT: config.count(_ORIGINAL)}
 

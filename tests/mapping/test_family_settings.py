@@ -69,7 +69,6 @@ def gemma_rope(full, sliding="default"):
         ("gemma3", gemma_rope("default", "linear"), "plain RoPE"),
         ("gemma3", rope(), "under 'full_attention'"),
         ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
-        ("phi", {"sliding_window": 100}, "sliding_window.*past 100 tokens"),
         ("phi", rope("linear", factor=2.0), "'linear'"),
         ("phi", rope("longrope", long_factor=[1.0], short_factor=[1.0]), "'long_factor' must list 8"),
         (
@@ -99,7 +98,7 @@ def gemma_rope(full, sliding="default"):
         ("deepseek-v3", yarn(), "mscale_all_dim"),
         ("deepseek-v3", yarn(mscale=1.0, mscale_all_dim=0.5), "mscale_all_dim"),
         ("deepseek-v3", {"rope_interleave": False}, "rope_interleave"),
-        ("deepseek-v3", {"rms_norm_eps": 1e-5}, "rms_norm_eps"),
+        ("deepseek-v3", {"rms_norm_eps": 1e-3}, "rms_norm_eps"),
         ("deepseek-v3", {"n_group": 5}, "n_group of 5"),
         ("glm4moe", {"use_qk_norm": True}, "q_norm"),
         ("lfm2", {"conv_bias": True}, "conv_bias"),
@@ -118,6 +117,13 @@ def test_what_llama_cpp_would_run_differently_is_named(export, row, changes, mes
 def test_what_llama_cpp_assumes_from_the_number_of_layers_must_hold(export, row, layers, message):
     with pytest.raises(apr.UnsupportedError, match=message):
         export(*model(row, num_hidden_layers=layers, first_k_dense_replace=layers, layer_types=None))
+
+
+def test_settings_of_published_models_convert(export):
+    notes = export(*model("phi", sliding_window=100)).report.notes
+    assert any("attends differently past 100 tokens" in note for note in notes)
+    out = export(*model("deepseek-v3", rms_norm_eps=1e-5))
+    assert out["deepseek2.attention.layer_norm_rms_epsilon"] == pytest.approx(1e-5)
 
 
 def test_groups_that_limit_nothing_become_one(export):
