@@ -44,7 +44,7 @@ enum { MAX_POINTS = 6561 };
 typedef struct {
     /* For each point, the patterns of the list_length nearest codewords, nearest first. Reading a whole
      * vector from any list stays inside the array. */
-    _Alignas(CACHE_LINE) uint16_t lists[(MAX_POINTS + 1) * MAX_LIST_LENGTH];
+    _Alignas(CACHE_LINE) uint16_t lists[MAX_POINTS * MAX_LIST_LENGTH];
     uint16_t index_of_pattern[1 << 16];
 } apr_neighbours;
 

@@ -19,9 +19,18 @@ INLINE slice even_sign_masks(uint32_t first, uint32_t second) {
     return (slice){apr_even_sign_masks[first & 127], apr_even_sign_masks[second & 127]};
 }
 
+INLINE float read_d(const void *f16) {
+#if LANES > 1
+    return read_f16(f16);
+#else
+    return read_scale(f16);
+#endif
+}
+
 /* d * (2 * s + 1), for the s of `width` bits at `position`. */
 INLINE float odd_multiple(float d, uint32_t word, int position, int width) {
-    return d * (float)(2 * bit_field(word, position, width) + 1);
+    static const float ODD[16] = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    return d * ODD[bit_field(word, position, width)];
 }
 
 /* y[i] = codes[i] * scale. Every such product is exact, so the order of its factors does not matter. */

@@ -41,17 +41,17 @@ enum {
 };
 
 /* Both trade a little squared error for a lower KL divergence of the whole model. */
-#define EMPHASIS 0.25f /* w = importance * sqrt(1 + EMPHASIS * x^2 / the block's mean square) */
-#define REGROWTH 0.25f /* least squares shrinks the weights; this share of that is given back */
+#define EMPHASIS 0.25f     /* w = importance * sqrt(1 + EMPHASIS * x^2 / the block's mean square) */
+#define COMPENSATION 0.25f /* least squares shrinks the weights; this share of that is given back */
 
 typedef struct {
-    vfloat x[MAX_GROUP], w[MAX_GROUP]; /* x is without its signs */
+    vfloat *x, *w; /* the elements without their signs, and their weights in the error */
     vuint signs[MAX_GROUP / OCTET];
     vfloat peak, sum_w, sum_xx;
     vfloat scale, sum_qq; /* from the first search: missing this scale by e costs sum_qq * e^2 */
 } weighted_group;
 
-/* `importance` may be NULL. */
+/* Fill in a group that has room for `x` and `w`. `importance` may be NULL. */
 INLINE void weigh_group(apr_type type, const vfloat *x, const vfloat *importance, vfloat emphasis,
                         weighted_group *g) {
     const int length = format_of(type).group_length;
@@ -165,7 +165,7 @@ INLINE void store_group(apr_type type, packed_blocks *out, size_t j, const vuint
 INLINE vfloat correction_of_d(vfloat sum_xx, vfloat sum_xy, vfloat sum_yy) {
     const vfloat fitted = fitted_scale(sum_xy, sum_yy);
     const vfloat shrinkage = clamp(1.0f - fitted * sum_xy * reciprocal(sum_xx), 0.0f, 0.25f);
-    return fitted * fused(shrinkage, splat(REGROWTH), splat(1.0f));
+    return fitted * fused(shrinkage, splat(COMPENSATION), splat(1.0f));
 }
 
 INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const vfloat *importance,
@@ -181,8 +181,11 @@ INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const v
     if (!all_below(sum_squares, INFINITY) || !all_below(peak, F16_LIMIT * reach)) return false;
 
     weighted_group groups[MAX_GROUPS];
+    vfloat unsigned_x[SUPER_BLOCK], w[SUPER_BLOCK];
     const vfloat emphasis = reciprocal(sum_squares * (1.0f / (EMPHASIS * SUPER_BLOCK)));
     for (size_t j = 0; j < count; j++) {
+        groups[j].x = unsigned_x + j * length;
+        groups[j].w = w + j * length;
         weigh_group(type, x + j * length, weighted ? importance + j * length : NULL, emphasis, &groups[j]);
         find_scale(type, &groups[j]);
     }

@@ -1,6 +1,7 @@
 /* Choosing the signs and codewords of a group of the IQ1, IQ2 or IQ3 types, given its scale or a few scales
  * to choose from. Each lane holds another group. To round eight columns at a known scale, call take_signs,
- * and then choose_codewords with that one scale.
+ * and then choose_codewords with that one scale. If a shift is known too, subtract it from x and pass
+ * NO_SHIFT.
  *
  * With weights w, the error of a codeword q at the scale s is
  *
@@ -10,7 +11,13 @@
  * to the lattice, which a table lists. */
 #include "../codebooks.h"
 
-enum { OCTET = 8, MAX_GROUP = 32, MAX_CODEWORDS = MAX_GROUP / 4, MAX_SCALES = 6 };
+enum {
+    OCTET = 8,
+    MAX_GROUP = 32,
+    MAX_CODEWORDS = MAX_GROUP / 4,
+    MAX_CANDIDATES = 128, /* for all the codewords of a group */
+    MAX_SCALES = 6,
+};
 
 typedef enum {
     FREE_SIGNS, /* each element has a sign bit */
@@ -28,11 +35,15 @@ typedef struct {
     vfloat sum_xq, sum_qq;        /* weighted; their ratio is the least-squares scale */
 } group_codes;
 
-/* The candidates for one codeword. Index 0 is for the shift 1, or none, and index 1 for the shift -1. What a
- * shift adds to the sums of every candidate alike is kept apart. */
+/* A candidate's side 0 has the shift 1, or none, and its side 1 has the shift -1. */
 typedef struct {
-    vuint patterns[MAX_LIST_LENGTH];
-    vfloat cross[MAX_LIST_LENGTH], norms[2][MAX_LIST_LENGTH];
+    vuint pattern;
+    vfloat cross, norms[2];
+} candidate;
+
+/* The candidates for one codeword. What a shift adds to the sums of all of them alike is kept apart. */
+typedef struct {
+    candidate *list;
     vfloat shift_cross, shift_norm;
 } candidates;
 
@@ -74,15 +85,16 @@ INLINE vint nearest_point(const apr_codebook *book, const vfloat *x, vfloat inve
     return truncated(point);
 }
 
-/* patterns[k] is entry k of each lane's list. */
-INLINE void read_lists(const uint16_t *lists, const int32_t starts[LANES], int count, vuint *patterns) {
+/* Set the pattern of list[k] to entry k of each lane's list. */
+INLINE void read_lists(const uint16_t *lists, const int32_t starts[LANES], int count, candidate *list) {
     for (int first = 0; first < count; first += 2 * LANES) {
         vfloat pairs[LANES];
         UNROLL for (int lane = 0; lane < LANES; lane++)
             pairs[lane] = read_floats(lists + starts[lane] + first);
         transpose_lanes(pairs);
         UNROLL for (int k = 0; k < (count < 2 * LANES ? count : 2 * LANES); k++)
-            patterns[first + k] = float_bits(pairs[k / 2]) >> k % 2 * 16; /* level_at ignores higher bits */
+            list[first + k].pattern =
+                float_bits(pairs[k / 2]) >> k % 2 * 16; /* level_at ignores higher bits */
     }
 }
 
@@ -97,14 +109,14 @@ INLINE void measure_candidates(const apr_codebook *book, bool shifted, const vfl
     for (int k = 0; k < count; k++) {
         vfloat cross = splat(0.0f), norm = splat(0.0f), sum_wq = splat(0.0f);
         UNROLL for (int i = 0; i < book->dimension; i++) {
-            const vfloat q = level_at(book, c->patterns[k], i);
+            const vfloat q = level_at(book, c->list[k].pattern, i);
             cross = fused(q, wx[i], cross);
             norm = fused(q * q, w[i], norm);
             if (shifted) sum_wq = fused(q, w[i], sum_wq);
         }
-        c->cross[k] = cross;
-        c->norms[0][k] = shifted ? fused(sum_wq, splat(2.0f), norm) : norm;
-        if (shifted) c->norms[1][k] = fused(sum_wq, splat(-2.0f), norm);
+        c->list[k].cross = cross;
+        c->list[k].norms[0] = shifted ? fused(sum_wq, splat(2.0f), norm) : norm;
+        if (shifted) c->list[k].norms[1] = fused(sum_wq, splat(-2.0f), norm);
     }
 }
 
@@ -123,7 +135,8 @@ INLINE void add_best_scores(shift_rule shift, const candidates *c, int count, co
             best[side][t] = splat(INFINITY);
         for (int k = 0; k < count; k++) UNROLL
             for (int t = 0; t < scale_count; t++)
-                best[side][t] = lesser(best[side][t], fused(scales[t], c->norms[side][k], c->cross[k]));
+                best[side][t] =
+                    lesser(best[side][t], fused(scales[t], c->list[k].norms[side], c->list[k].cross));
         UNROLL for (int t = 0; t < scale_count; t++)
             if (shift != NO_SHIFT) best[side][t] += shift_score(c, side, scales[t]);
     }
@@ -138,13 +151,13 @@ INLINE vuint best_candidate(shift_rule rule, const candidates *c, int count, vfl
     vfloat least[2], patterns[2];
     UNROLL for (int side = 0; side <= (rule == CODEWORD_SHIFT); side++) {
         least[side] = splat(INFINITY);
-        patterns[side] = from_bits(c->patterns[0]);
+        patterns[side] = from_bits(c->list[0].pattern);
         for (int k = 0; k < count; k++) {
-            const vfloat norm = rule == GROUP_SHIFT
-                                    ? pick(less(*shift, splat(0.0f)), c->norms[1][k], c->norms[0][k])
-                                    : c->norms[side][k];
-            const vfloat score = fused(scale, norm, c->cross[k]);
-            patterns[side] = pick(less(score, least[side]), from_bits(c->patterns[k]), patterns[side]);
+            const vfloat norm = rule == GROUP_SHIFT ? pick(less(*shift, splat(0.0f)), c->list[k].norms[1],
+                                                           c->list[k].norms[0])
+                                                    : c->list[k].norms[side];
+            const vfloat score = fused(scale, norm, c->list[k].cross);
+            patterns[side] = pick(less(score, least[side]), from_bits(c->list[k].pattern), patterns[side]);
             least[side] = lesser(score, least[side]);
         }
     }
@@ -170,9 +183,13 @@ INLINE void choose_codewords(apr_type type, shift_rule shift, const vfloat *x, c
         memcpy(starts[j], &start, sizeof start);
     }
 
+    candidate storage[MAX_CANDIDATES];
     candidates found[MAX_CODEWORDS];
     vfloat totals[2][MAX_SCALES] = {0};
-    for (int j = 0; j < codewords; j++) read_lists(lists, starts[j], count, found[j].patterns);
+    for (int j = 0; j < codewords; j++) {
+        found[j].list = storage + j * count;
+        read_lists(lists, starts[j], count, found[j].list);
+    }
     for (int j = 0; j < codewords; j++) {
         measure_candidates(book, shift != NO_SHIFT, x + j * dimension, w + j * dimension, count, &found[j]);
         add_best_scores(shift, &found[j], count, scales, scale_count, totals);

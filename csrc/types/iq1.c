@@ -33,7 +33,7 @@ INLINE slice shifted_pair(int first, int second, int first_is_down, int second_i
 
 INLINE void decode_iq1_s(apr_type type, const void *bytes, float *y) {
     const block_iq1_s *block = bytes;
-    const float d = read_scale(block->d) * 0.125f;
+    const float d = read_d(block->d) * 0.125f;
     for (int j = 0; j < 8; j++) {
         const uint16_t high = read_u16(block->qh[j]);
         UNROLL for (int half = 0; half < 2; half++) {
@@ -54,7 +54,7 @@ INLINE uint16_t d_of_iq1_m(const block_iq1_m *block) {
 
 INLINE void decode_iq1_m(apr_type type, const void *bytes, float *y) {
     const block_iq1_m *block = bytes;
-    const float d = widen_f16(d_of_iq1_m(block)) * 0.125f;
+    const float d = read_d(&(uint16_t){d_of_iq1_m(block)}) * 0.125f;
     for (int word = 0; word < 4; word++) UNROLL
         for (int field = 0; field < 4; field++) {
             const int j = 4 * word + field, high = block->qh[j];

@@ -18,7 +18,7 @@ CHECK_LAYOUT(IQ2_XXS, block_iq2_xxs);
 
 typedef struct {
     uint8_t d[2];
-    uint8_t qs[32][2]; /* an index, and then seven signs */
+    uint8_t qs[16][4]; /* for each group, twice: an index, and then seven signs */
     uint8_t scales[8]; /* a nibble for each group */
 } block_iq2_xs;
 CHECK_LAYOUT(IQ2_XS, block_iq2_xs);
@@ -36,7 +36,7 @@ CHECK_LAYOUT(IQ2_S, block_iq2_s);
 
 INLINE void decode_iq2_xxs(apr_type type, const void *bytes, float *y) {
     const block_iq2_xxs *block = bytes;
-    const float d = read_scale(block->d) * 0.125f;
+    const float d = read_d(block->d) * 0.125f;
     for (int j = 0; j < 8; j++) {
         const uint32_t word = read_u32(block->groups[j].signs_and_s);
         UNROLL for (int half = 0; half < 2; half++) {
@@ -50,20 +50,20 @@ INLINE void decode_iq2_xxs(apr_type type, const void *bytes, float *y) {
 
 INLINE void decode_iq2_xs(apr_type type, const void *bytes, float *y) {
     const block_iq2_xs *block = bytes;
-    const float d = read_scale(block->d) * 0.125f;
+    const float d = read_d(block->d) * 0.125f;
     for (int pair = 0; pair < 8; pair++) UNROLL
         for (int half = 0; half < 2; half++) {
             const int j = 2 * pair + half;
-            const uint16_t first = read_u16(block->qs[2 * j]), second = read_u16(block->qs[2 * j + 1]);
-            const slice codewords = {apr_iq2_xs_codebook[first & 511], apr_iq2_xs_codebook[second & 511]};
-            write_slice(y + 16 * j, with_signs(codewords, even_sign_masks(first >> 9, second >> 9)),
+            const uint32_t word = read_u32(block->qs[j]);
+            const slice codewords = {apr_iq2_xs_codebook[word & 511], apr_iq2_xs_codebook[word >> 16 & 511]};
+            write_slice(y + 16 * j, with_signs(codewords, even_sign_masks(word >> 9, word >> 25)),
                         odd_multiple(d, block->scales[pair], 4 * half, 4));
         }
 }
 
 INLINE void decode_iq2_s(apr_type type, const void *bytes, float *y) {
     const block_iq2_s *block = bytes;
-    const float d = read_scale(block->d) * 0.125f;
+    const float d = read_d(block->d) * 0.125f;
     for (int pair = 0; pair < 8; pair++) UNROLL
         for (int half = 0; half < 2; half++) {
             const int j = 2 * pair + half, high = block->qh[pair] >> 4 * half;

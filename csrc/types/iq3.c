@@ -34,7 +34,7 @@ INLINE slice four_codewords(const uint32_t *codebook, const uint8_t *low, uint32
 
 INLINE void decode_iq3_xxs(apr_type type, const void *bytes, float *y) {
     const block_iq3_xxs *block = bytes;
-    const float d = read_scale(block->d) * 0.25f;
+    const float d = read_d(block->d) * 0.25f;
     for (int j = 0; j < 8; j++) {
         const uint32_t word = read_u32(block->signs_and_s[j]);
         UNROLL for (int half = 0; half < 2; half++) {
@@ -47,7 +47,7 @@ INLINE void decode_iq3_xxs(apr_type type, const void *bytes, float *y) {
 
 INLINE void decode_iq3_s(apr_type type, const void *bytes, float *y) {
     const block_iq3_s *block = bytes;
-    const float d = read_scale(block->d);
+    const float d = read_d(block->d);
     for (int j = 0; j < 8; j++) {
         const float scale = odd_multiple(d, block->scales[j / 2], j % 2 * 4, 4);
         UNROLL for (int half = 0; half < 2; half++) {
