@@ -27,7 +27,7 @@ _TRIM = {"type": "Replace", "pattern": {"Regex": r"\A +| +\z"}, "content": ""}
 
 
 def read(folder: Folder) -> Vocabulary:
-    if not (folder.has_file and folder.is_generic):
+    if not folder.has_file or _has_own_class(folder):
         folder.assume(_USUAL)
     if folder.has_file:
         pieces, unknown = folder.file.model.vocab, folder.file.model.unk_id
@@ -69,6 +69,11 @@ def read(folder: Folder) -> Vocabulary:
     return vocabulary
 
 
+def _has_own_class(folder: Folder) -> bool:
+    """XLMRobertaTokenizer adds its special tokens and splits at whitespace, whatever the files say."""
+    return (folder.class_name or folder.model.get("model_type")) in ("XLMRobertaTokenizer", "xlm-roberta")
+
+
 def _is_respelled(text: str) -> bool:
     """The precompiled normalizer is NFKC, and turns every kind of whitespace into a space."""
     from unicodedata import is_normalized
@@ -78,7 +83,7 @@ def _is_respelled(text: str) -> bool:
 
 def _read_steps(folder: Folder) -> bytes:
     """The precompiled normalizer. The other steps must start each word with one space, as llama.cpp does."""
-    character_map, squeezes = b"", folder.class_name == "XLMRobertaTokenizer"
+    character_map, squeezes = b"", _has_own_class(folder)
     for step in folder.normalizers:
         if has(step, type="Precompiled") and not character_map:
             try:
