@@ -27,9 +27,9 @@ class Codec(IntEnum):
 _PLANES_START = struct.Struct("<HB")
 _PLANE_LENGTH = struct.Struct("<I")
 _MAX_WIDTH = 1024
-_ROTATED_TYPES = ("BF16", "F32")  # whose exponent fills a plane once the sign bit is out of the way
+_ROTATED_TYPES = ("BF16", "F32")  # rotating the sign bit away puts their exponent in one byte plane
 
-# zstd's levels. The first is ours: weights hold few repeats, so all but the entropy coder is turned down.
+# zstd's levels. The first stands for entropy coding with minimal match search, as weights rarely repeat.
 _ENTROPY, _QUICK, _USUAL, _BEST = 0, 1, 3, 19
 _SAMPLE_SIZE = 8 * KIB
 _WORTH_A_SEARCH = 1.05
@@ -38,7 +38,7 @@ _contexts = threading.local()
 
 
 def compress(chunk: memoryview, compression: Compression, dtype: DType | None) -> tuple[Codec, Bytes]:
-    """The chunk under its best codec, or as it is where nothing is gained."""
+    """The codec that makes the chunk smallest and the result, which is the chunk itself if none helps."""
     packed: bytes
     if compression == Compression.NONE:
         return Codec.RAW, chunk
@@ -56,7 +56,7 @@ def compress(chunk: memoryview, compression: Compression, dtype: DType | None) -
 
 def _compress_words(chunk: memoryview, dtype: DType, *, thorough: bool) -> tuple[Codec, bytes]:
     planes = _compress_planes(chunk, dtype.block_bytes, dtype.name in _ROTATED_TYPES, thorough)
-    # Tables and masks repeat themselves, which the planes' entropy coding cannot use.
+    # Tables and masks have repeated runs, which entropy coding of byte planes cannot exploit.
     sample = chunk[:_SAMPLE_SIZE]
     if thorough or len(_zstd(sample, _QUICK)) / len(sample) < len(planes) / len(chunk):
         frame = _search(chunk, len(planes), thorough)
@@ -81,7 +81,7 @@ def _compress_planes(chunk: memoryview, width: int, rotate: bool, thorough: bool
 
 
 def _search(data: memoryview, to_beat: int, thorough: bool) -> bytes:
-    """A frame that uses repeats. The slow search runs only where the usual one finds some."""
+    """A zstd frame with match search. The slow level is tried only if the usual one finds matches."""
     frame = _zstd(data, _USUAL)
     if thorough and len(frame) < min(len(data), _WORTH_A_SEARCH * to_beat):
         return min(frame, _zstd(data, _BEST), key=len)

@@ -40,7 +40,7 @@ def pack_header(header: Header) -> bytes:
 
 
 def parse_header(data: bytes) -> Header:
-    """The header of either layout, with every field checked that needs nothing else."""
+    """The header of either layout, with every check that needs no other part of the file."""
     magic, major, minor, model_type, *sizes, compression, flags, score, zero, offset = _HEADER.unpack(data)
     version = (major, minor)
     metadata_size, payload_size, uncompressed_size = sizes

@@ -132,7 +132,7 @@ def _audit(file: _File, payload: _Payload | None, job: Job) -> None:
 
 
 def _assemble(header: Header, metadata: Metadata, stored: Bytes, signer: SigningKey | None) -> Sequence[Part]:
-    """The file up to its CRC32. Of the header's flags, those that its parts imply are set anew."""
+    """The file up to its CRC32, with the flags for the signature, licence and card brought up to date."""
     packed = pack_map(metadata.to_dict())
     flags = header.flags & ~(Flags.SIGNED | Flags.LICENSED | Flags.HAS_MODEL_CARD) | metadata_flags(metadata)
     flags |= Flags.SIGNED if signer else 0

@@ -71,7 +71,7 @@ def open_streamed(storage: Storage, access: Access) -> Source:
 
 
 def open_head(storage: Storage, access: Access) -> tuple[HeaderBlock, ChunkFile]:
-    """A file that stands alone or heads a model, unlocked if `access` has a key."""
+    """Open a single file or the head of some shards, and unlock it if `access` has a key."""
     header_block = read_header_block(storage, access.keys)
     refuse_lone_shard(header_block, storage.name)
     key = None

@@ -34,7 +34,7 @@ class FileChecksum:
                     self.check(Job(self._threads))
 
     def contents(self) -> memoryview:
-        """The checked bytes before the CRC32. If they cannot be had in place, they are read only once."""
+        """The checked bytes before the CRC32. If they cannot be mapped, they are read once, into a copy."""
         size = self.storage.size - CRC_SIZE
         if not self._pending or self.storage.view(0, size) is not None:
             return as_buffer(CheckedData(self, 0, size))
@@ -43,7 +43,7 @@ class FileChecksum:
         return copy
 
     def check(self, job: Job, copy: memoryview | None = None) -> None:
-        """Check it now, wanted or not, and fill `copy` on the way."""
+        """Check it now, even if checks are off, and fill `copy` in the same pass."""
         with located(self.storage.name):
             covered = StoredData(self.storage, 0, self.storage.size - CRC_SIZE)
             crc = 0
@@ -96,7 +96,7 @@ def _buffer(size: int) -> memoryview:
 
 
 def as_buffer(data: Data) -> memoryview:
-    """All the checked bytes in one lasting piece, copied only if they must be."""
+    """All the checked bytes as one buffer that stays valid: a view if possible, or else a copy."""
     view = data.view(0, data.size)
     if view is not None:
         data.check(0, data.size)
@@ -122,7 +122,7 @@ def compress(data: Bytes, compression: Compression) -> Bytes:
 
 
 def decompress(data: Bytes, compression: Compression, size: int) -> Bytes:
-    """Exactly `size` bytes, a number that the caller has held to its limit. No more are ever decoded."""
+    """Decode exactly `size` bytes, and never more. The caller has checked `size` against its limit."""
     packed = memoryview(data)
     if compression is Compression.NONE:
         _check_size(len(packed), size)

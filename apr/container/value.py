@@ -27,7 +27,7 @@ def source_of_value(value: object) -> Source:
 
 @watching()
 def load_value(source: Source, payload: Data, into: object, *, type_checked: bool) -> Any:
-    """The payload as an `into`. Unless the caller has named a model type, that of the class is expected."""
+    """Decode the payload as the class `into`. Its model type must match, unless the caller checked one."""
     expected = None if type_checked else _declared_type(into)
     if expected is not None and expected != source.model_type:
         raise ModelTypeError(

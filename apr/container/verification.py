@@ -54,7 +54,7 @@ def _check_chunks(task: Task) -> None:
 
 
 def _check_last_crc(header_block: HeaderBlock, storage: Storage) -> None:
-    """Every part is known to match its own CRC32 by now, so theirs combine into the file's."""
+    """Each part's CRC32 has been checked by now, so the file's is computed by combining them."""
     crc, end = _kernels.crc32(header_block.raw), len(header_block.raw)
     for placed in header_block.entries:
         crc, end = _kernels.crc32(bytes(placed.start - end), crc), placed.stop

@@ -86,6 +86,9 @@ class Writer:
     def _start_gathering(self) -> StreamedTarget:
         """What needs the whole model gets it from a temporary file, which is encrypted if the model is."""
         with errors_naming(self._path):
+            if self._kind != "folder":  # Refuse now what `close` would refuse after all the work.
+                final = ModelOutput(self._path, self._kind, self._source)
+                final.check_replaceable([final.path])
             self._staging = create_staging(os.path.realpath(self._path), folder=True, mode=0o700)
         if given(self._options) & {"password", "recipients"}:
             self._identity = Identity.generate()

@@ -42,7 +42,8 @@ _OLD_CHECKPOINT = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
 def opener_of(storage: Storage, access: Access) -> Opener:
     kind = _kind_of(storage.read(0, min(storage.size, _START_SIZE)), storage.name)
-    if kind not in ("streamed", "plain"):  # No other has protection, so none is parsed when that is demanded.
+    if kind not in ("streamed", "plain"):
+        # No other format can be signed or encrypted. If that is required, refuse it before parsing it.
         access.keys.check_protection(signed=False, encrypted=False)
     module, function = _OPENERS[kind].split(":")
     opener: Opener = getattr(import_module(module), function)

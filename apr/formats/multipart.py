@@ -36,15 +36,13 @@ def _listed_by_heads(folder: str, names: Collection[str]) -> Iterator[tuple[str,
 
 def _listed_by_indexes(folder: str, names: Collection[str]) -> Iterator[tuple[str, str]]:
     if any(name.endswith(_INDEXED) for name in names):
-        from apr.formats.huggingface.weights import indexed_shards
+        from apr.formats.huggingface.weights import index_of, indexed_shards
 
         for index in os.listdir(folder):
             if fnmatchcase(index, "*.index*.json") and index not in names:
-                shards = indexed_shards(folder, index)
-                if len(shards) > 1 or len(names) > 1:  # A lone file that holds everything is no part.
-                    yield from (
-                        (name, f"is a shard that {index} lists") for name in shards.intersection(names)
-                    )
+                for name in indexed_shards(folder, index).intersection(names):
+                    if index != index_of(name):  # Beside model.safetensors, its index is not read.
+                        yield name, f"is a shard that {index} lists"
 
 
 def _numbered(folder: str, names: Collection[str]) -> Iterator[tuple[str, str]]:

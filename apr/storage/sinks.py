@@ -17,7 +17,7 @@ from apr.storage.staging import create_staging, errors_naming, inherit_access, s
 _WRITEBACK_STEP = 16 * MIB
 _SYNC_FILE_RANGE_WRITE = 2
 
-# Both are Linux's own. posix_fallocate will not do: where the file system lacks it, libc writes every block.
+# Both are Linux only. posix_fallocate is avoided: where the file system lacks it, libc writes every block.
 _libc = ctypes.CDLL(None, use_errno=True)
 _fallocate = getattr(_libc, "fallocate", None)
 _sync_file_range = getattr(_libc, "sync_file_range", None)
@@ -95,7 +95,7 @@ class FileSink(Sink):
                 count = os.pwrite(self._descriptor, view[:GIB], offset)
                 offset, view = offset + count, view[count:]
         if self._sync and _sync_file_range and self._unsynced >= _WRITEBACK_STEP:
-            # The disk works while we do, so the fsync at the end has little left to wait for.
+            # Start writeback early, so that the final fsync has little left to wait for.
             self._unsynced = 0
             _sync_file_range(self._descriptor, *map(ctypes.c_int64, (0, offset)), _SYNC_FILE_RANGE_WRITE)
 

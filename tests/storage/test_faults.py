@@ -39,6 +39,11 @@ WRITES = {
 }
 
 
+@pytest.fixture
+def no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
 def listing(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
 
@@ -76,6 +81,7 @@ def sabotage(patch, names, count, fault):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("kind", WRITES)
+@pytest.mark.usefixtures("no_waiting_for_the_disk")
 def test_a_write_killed_at_any_system_call(tmp_path, kind):
     name, write = WRITES[kind]
     path, outcomes = f"{tmp_path}/{name}", set()
@@ -106,6 +112,7 @@ def test_a_write_killed_at_any_system_call(tmp_path, kind):
 @pytest.mark.parametrize(
     "error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr
 )
+@pytest.mark.usefixtures("no_waiting_for_the_disk")
 def test_a_failed_system_call(tmp_path, kind, call, error):
     name, write = WRITES[kind]
     path, failures = f"{tmp_path}/{name}", []

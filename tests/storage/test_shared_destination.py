@@ -222,8 +222,23 @@ def test_even_force_spares_what_is_still_needed(run):
     }.items():
         assert reason in " ".join(run("convert", *command.split(), "--force", code=1).stderr.split()), command
         assert everything() == before
-    with pytest.raises(FileExistsError, match=r"shard of renamed\.apr"), apr.Writer("m-00001-of-00003.apr"):
-        pass
+    for name in ("m-00001-of-00003.apr", "odd/part1.safetensors"):
+        with pytest.raises(FileExistsError, match="is a shard"):
+            apr.Writer(name)
+
+
+def test_the_only_shard_of_an_index():
+    name = "model.safetensors-00001-of-00001.safetensors"
+    apr.save(MODEL, name)
+    Path("model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(MODEL, name)}))
+    with pytest.raises(FileExistsError, match="is a shard"):
+        apr.save({"other": weights(2)}, name)
+    assert_same(apr.load("."), MODEL)
+
+
+def test_old_weights_of_another_form_stay_and_are_noted():
+    Path("pytorch_model.bin").write_text("old")
+    assert apr.save(MODEL, "./").notes[-1].endswith("check them: pytorch_model.bin")
 
 
 @pytest.mark.usefixtures("models")

@@ -121,7 +121,7 @@ class Map(Codec):
 class Struct(Codec):
     """A dataclass. Its fields are filled in after it is made, since they may refer back to it."""
 
-    least = 1  # until then: a struct that holds itself has a tag or a count
+    least = 1  # until the fields are known: a recursive struct has at least a tag or a count
 
     def __init__(self, kind: type) -> None:
         self.kind = kind

@@ -12,7 +12,7 @@ _STEPS_SHOWN = 12
 
 
 class MismatchError(Exception):
-    """A value or a payload that does not fit its type. The field's path is gathered on the way out."""
+    """A value or a payload that does not fit its type. The field's path is added as it propagates."""
 
     def __init__(self, reason: str, kind: type[Exception] = ValueError) -> None:
         super().__init__(reason)
@@ -68,7 +68,7 @@ class Cursor(_State):
 
 
 class Output(_State):
-    """A payload in the making."""
+    """A payload that is being written."""
 
     def __init__(self) -> None:
         self.has_added_field = False

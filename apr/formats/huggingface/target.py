@@ -9,7 +9,7 @@ from dataclasses import replace
 from apr.errors import UnsupportedError
 from apr.formats.huggingface.folder import attachable
 from apr.formats.huggingface.safetensors import SAFETENSORS_TYPES, header_notes, safetensors_parts, strings_of
-from apr.formats.huggingface.weights import SAFETENSORS, index_of, indexed_shards
+from apr.formats.huggingface.weights import SAFETENSORS, WEIGHTS, index_of, indexed_shards
 from apr.storage.output import Output, final_name
 from apr.storage.sinks import Destination, FileSink
 from apr.storage.staging import create_staging, errors_naming, inherit_access, sync_folder
@@ -33,7 +33,10 @@ class FolderTarget(Target):
         files, card, notes = dict(source.files), source.metadata.model_card, header_notes(source)
         if card and not any(path.lower() == "readme.md" for path in files):
             files["README.md"] = in_memory(card.to_huggingface().encode())
-        there = attachable(self.destination_name)[0] if os.path.isdir(self.destination_name) else []
+        folder = self.destination_name
+        there, others = attachable(folder) if os.path.isdir(folder) else ([], [])
+        if os.path.realpath(source.name) != os.path.realpath(folder):
+            there += sorted(name for name in others if unsharded(name) in WEIGHTS and not _is_weights(name))
         if stale := [path for path in there if path not in files]:
             notes.append(f"already in the folder, and not this model's, so check them: {', '.join(stale)}")
         return replace(source, files=files, notes=notes)
