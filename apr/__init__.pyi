@@ -6,6 +6,8 @@ from apr import torch as torch
 from apr._kernels import backend as backend
 from apr._kernels import backends as backends
 from apr.api import convert as convert
+from apr.api import evaluate as evaluate
+from apr.api import imatrix as imatrix
 from apr.api import inspect as inspect
 from apr.api import inspect_bytes as inspect_bytes
 from apr.api import load as load
@@ -36,6 +38,7 @@ from apr.errors import ModelTypeError as ModelTypeError
 from apr.errors import QuantizationError as QuantizationError
 from apr.errors import SignatureError as SignatureError
 from apr.errors import UnsupportedError as UnsupportedError
+from apr.evaluation.result import Evaluation as Evaluation
 from apr.metadata.core import Metadata as Metadata
 from apr.quant.linear import linear as linear
 from apr.quant.quantize import crc32 as crc32

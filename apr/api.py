@@ -1,8 +1,8 @@
-"""Saving, loading, opening, inspecting, verifying and converting."""
+"""Saving, loading, opening, inspecting, verifying, converting and measuring."""
 
 import os
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from typing import Any, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
@@ -12,15 +12,19 @@ from apr.conversion.report import Report
 from apr.conversion.saving import convert_and_warn, save_model, source_of
 from apr.conversion.targets import format_of
 from apr.dtypes import float_dtype
-from apr.errors import ModelTypeError
+from apr.errors import ModelTypeError, needs_extra
+from apr.evaluation.result import Evaluation
 from apr.formats.opening import Origin, open_source
 from apr.garbage import without_full_collections
 from apr.storage.base import Bytes, MemoryStorage
+from apr.storage.output import Output
 from apr.storage.sinks import MemorySink
 from apr.tensors.info import ModelInfo
+from apr.tensors.job import Job, Progress
 from apr.tensors.loading import load_all
 from apr.tensors.options import Access, OpenOptions, Path, Readable, SaveOptions
 from apr.tensors.reader import Reader
+from apr.tensors.source import Source
 from apr.tensors.verification import verify_model
 
 Value = TypeVar("Value")
@@ -185,3 +189,57 @@ def verify(source: Readable, **options: Unpack[OpenOptions]) -> ModelInfo:
     with closing(open_source(source, access)) as opened:
         verify_model(opened, access.job)
         return opened.info()
+
+
+def evaluate(
+    reference: Readable | Reader,
+    models: Readable | Reader | Sequence[Readable | Reader],
+    *,
+    text: Path | Sequence[str],
+    tokens: int | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> list[Evaluation]:
+    """How far each model's predictions are from the reference's, on at most `tokens` tokens (32,768).
+
+    `text` is the path of a UTF-8 text file or of JSON Lines, or a list of strings. A model that needs keys
+    comes as a Reader. `progress` gets steps, not bytes.
+    """
+    job = Job(threads, progress)
+    origins = [models] if isinstance(models, str) or not isinstance(models, Sequence) else models
+    if not origins:
+        raise ValueError("evaluate needs at least one model to compare with the reference")
+    with ExitStack() as stack:
+        sources = [stack.enter_context(_opened(each)) for each in (reference, *origins)]
+        with needs_extra("torch", "evaluate"):
+            from apr.evaluation.divergence import evaluate_sources
+
+        return evaluate_sources(sources[0], sources[1:], text, tokens, job)[1:]
+
+
+def imatrix(
+    source: Readable | Reader,
+    text: Path | Sequence[str],
+    destination: Path,
+    *,
+    calibration_tokens: int | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Write the importance matrix that llama-imatrix would, from at most `calibration_tokens` (131,072).
+
+    The arguments are as for `evaluate`. The file is replaced only once the new one is whole.
+    """
+    job = Job(threads, progress)
+    with _opened(source) as opened:
+        with needs_extra("torch", "imatrix"):
+            from apr.calibration.imatrix import write_imatrix
+
+        write_imatrix(opened, text, Output(os.fsdecode(destination)), calibration_tokens, job)
+
+
+def _opened(model: Readable | Reader) -> AbstractContextManager[Source]:
+    """A caller's Reader stays open."""
+    if isinstance(model, Reader):
+        return nullcontext(source_of(model))
+    return closing(open_source(model, Access()))

@@ -1,5 +1,8 @@
 """Tiny random decoders of many families, built and saved by transformers itself."""
 
+from pydoc_data.topics import topics
+
+TEXT = topics["exceptions"]
 SIZES = {
     "vocab_size": 260,
     "hidden_size": 32,
@@ -30,7 +33,8 @@ FAMILIES = {
     | {"mamba_d_state": 8, "mamba_chunk_size": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "qwen3_5_text": {"head_dim": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "partial_rotary_factor": 1.0}
+    | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
     "deepseek_v3": {"num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1}
     | {"topk_group": 1, "first_k_dense_replace": 1, "moe_intermediate_size": 32, "kv_lora_rank": 16}
     | {"q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8},
@@ -38,7 +42,7 @@ FAMILIES = {
 }
 
 
-def byte_tokenizer(*, bos=False):
+def byte_tokenizer():
     """One token for each byte, after <s>, which is 0."""
     import tokenizers
     import transformers
@@ -48,8 +52,6 @@ def byte_tokenizer(*, bos=False):
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("t", "h")]))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = tokenizers.decoders.ByteLevel()
-    if bos:
-        inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="<s>")
 
 

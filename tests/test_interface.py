@@ -18,7 +18,15 @@ from tests.support import DATA, ROOT
 
 MODULES = ("apr", "apr.aprender", "apr.metadata", "apr.security")
 # These are returned, and not made by callers.
-RESULTS = (apr.Header, apr.ModelInfo, apr.Reader, apr.Report, apr.TensorInfo, apr.TensorReport)
+RESULTS = (
+    apr.Evaluation,
+    apr.Header,
+    apr.ModelInfo,
+    apr.Reader,
+    apr.Report,
+    apr.TensorInfo,
+    apr.TensorReport,
+)
 
 
 def signature_of(function):

@@ -34,7 +34,7 @@ from apr.errors import FormatError, UnsupportedError, located
 from apr.tensors.job import Job
 from apr.tensors.source import Source, Tensor
 
-_BATCH_TOKENS = 2048
+_BATCH_TOKENS = 1024
 _BLOCK_ELEMENTS = 1 << 21  # of the output layer, decoded at once
 
 
@@ -45,7 +45,7 @@ class Decoder:
         self.name = source.name
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with located(source.name):
-            self.source, config, self.tokenizer, _ = read_pretrained(source)
+            self.source, config, self.tokenizer, _ = read_pretrained(source, as_exported=True)
             source.allow_decoding(sum(data.size for data in source.contents()))
             with translating_errors("its config and weights"):
                 self.model = build_skeleton(config, self.device)
@@ -62,7 +62,9 @@ class Decoder:
             raise FormatError(f"{self.name}: it has no tokenizer; use the model's whole folder")
         context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0
         length = context if 0 < context < SEQUENCE_LENGTH else SEQUENCE_LENGTH
-        sequences = read_sequences(text, self.tokenizer, limit, length)
+        # Gemma 4 needs BOS, and llama.cpp adds it, although its tokenizer leaves that to the chat template.
+        needs_bos = self.model.config.model_type.startswith("gemma4")
+        sequences = read_sequences(text, self.tokenizer, limit, length, needs_bos=needs_bos)
         if (highest := sequences.tokens.max()) >= self.vocabulary_size:
             raise FormatError(
                 f"{self.name}: its tokenizer gives the token {highest}, "

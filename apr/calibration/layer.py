@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from apr.calibration.pretrained import translating_errors
-from apr.calibration.products import Intercept, linear
+from apr.calibration.products import AttentionObserver, Intercept, linear
 from apr.calibration.spill import Spill
 from apr.calibration.streams import Batch, State, Stream
 from apr.calibration.weights import Weights
@@ -44,6 +44,7 @@ class Layer:
         self.index = index
         self.module = module
         self.matrices = list(_find_matrices(module, prefix, weights))
+        self.on_attention: AttentionObserver | None = None
         self._by_view = {_view_of(matrix.weight): matrix for matrix in self.matrices}
 
     def release(self) -> None:
@@ -87,7 +88,10 @@ class Layer:
             return linear(x, weight, bias)
 
         call = batch.calls[self.index].filled(state)
-        with translating_errors(f"its layer {self.index}"), Intercept(multiply):
+        with (
+            translating_errors(f"its layer {self.index}"),
+            Intercept(multiply, on_attention=self.on_attention),
+        ):
             result = self.module(*call.args, **call.kwargs)
         results = result if isinstance(result, tuple | list) else (result,)
         check_finite(results[0], f"the output of layer {self.index}")

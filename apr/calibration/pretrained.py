@@ -24,7 +24,7 @@ _DATA_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".spm", ".codes", ".tikto
 _IN_MEMORY = "/dev/shm"
 # Settings with which a config names code or kernels for transformers to fetch and run.
 _CODE_SETTINGS = ("auto_map", "custom_pipelines", "attn_implementation", "experts_implementation")
-_NO_CODE = "apr runs no code from a file: build the model yourself and call load_model"
+_NO_CODE = "apr runs no code from a file"
 
 
 class Pretrained(NamedTuple):
@@ -34,24 +34,30 @@ class Pretrained(NamedTuple):
     generation: Any | None
 
 
-def read_pretrained(source: Source) -> Pretrained:
+def read_pretrained(source: Source, advice: str = "", *, as_exported: bool = False) -> Pretrained:
+    """`advice` ends the message for a model that transformers does not know.
+
+    A tokenizer's class may replace the steps in tokenizer.json. One `as_exported` keeps them, as GGUF does.
+    """
     import transformers
 
     source.allow_decoding(0)
     source = unwrapped(source)
     if GGUF_KEYS_FILE in source.files and CONFIG not in source.files:
         source = to_hugging_face(source)
-    settings = _settings(source)
+    settings = _settings(source, advice)
     if settings["model_type"] not in transformers.CONFIG_MAPPING:
         raise UnsupportedError(
             f"transformers {transformers.__version__} has no model of type "
-            f"{settings['model_type']!r:.60}, and {_NO_CODE}"
+            f"{settings['model_type']!r:.60}, and {_NO_CODE}{advice}"
         )
     local = {"local_files_only": True, "trust_remote_code": False}
     with _config_folder(source, settings) as folder, translating_errors("its config or tokenizer"):
         config = transformers.AutoConfig.from_pretrained(folder, **local)
         tokenizer = generation = None
-        if any(fnmatchcase(name, pattern) for name in os.listdir(folder) for pattern in _VOCABULARIES):
+        if as_exported and "tokenizer.json" in source.files:
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+        elif any(fnmatchcase(name, pattern) for name in os.listdir(folder) for pattern in _VOCABULARIES):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, **local)
             tokenizer.name_or_path = source.name
         if _GENERATION in source.files:
@@ -59,12 +65,9 @@ def read_pretrained(source: Source) -> Pretrained:
     return Pretrained(source, config, tokenizer, generation)
 
 
-def _settings(source: Source) -> dict[str, Any]:
+def _settings(source: Source, advice: str) -> dict[str, Any]:
     if CONFIG not in source.files:
-        raise FormatError(
-            f"it has no {CONFIG} attached: convert the model's whole folder, or build the model and call "
-            "load_model"
-        )
+        raise FormatError(f"it has no {CONFIG} attached: use the model's whole folder{advice}")
     source.allow_decoding(source.files[CONFIG].size)
     settings: dict[str, Any] = _without_code(parse_json(source.files[CONFIG].read(), CONFIG))
     if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):

@@ -33,7 +33,9 @@ class Sequences(NamedTuple):
     name: str
 
 
-def read_sequences(text: Text, tokenizer: Any, limit: int, length: int = SEQUENCE_LENGTH) -> Sequences:
+def read_sequences(
+    text: Text, tokenizer: Any, limit: int, length: int = SEQUENCE_LENGTH, *, needs_bos: bool = False
+) -> Sequences:
     """Whole sequences from the start of the text, with at most `limit` tokens in all.
 
     If the tokenizer starts a text with a BOS token, that token replaces the first of every sequence.
@@ -41,7 +43,9 @@ def read_sequences(text: Text, tokenizer: Any, limit: int, length: int = SEQUENC
     if isinstance(limit, bool) or not hasattr(limit, "__index__") or limit < length:
         raise ValueError(f"the number of tokens must be at least {length}, one sequence, not {limit!r}")
     reader = _Reader(text)
-    bos = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+    bos = tokenizer.encode("a")[:1]
+    if bos == tokenizer.encode("a", add_special_tokens=False)[:1]:
+        bos = [tokenizer.bos_token_id] if needs_bos and tokenizer.bos_token_id is not None else []
     with located(reader.name), closing(reader):
         tokens = bos + _tokenize(reader.pieces(), tokenizer, limit + _SPARE_TOKENS)
         digest = reader.finish()

@@ -17,7 +17,7 @@ from apr.constants import VERSION
 from apr.errors import UnsupportedError
 
 # Each is the function of that name in apr/cli/<name>.py, imported only when it runs.
-COMMANDS = ("convert", "inspect", "verify", "diff", "keygen", "sign", "meta", "card")
+COMMANDS = ("convert", "inspect", "verify", "diff", "eval", "imatrix", "keygen", "sign", "meta", "card")
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -83,8 +83,9 @@ def _exit_on_signal(number: int, _: object) -> None:
 
 def main() -> None:
     prepare_streams()
-    # No command multiplies matrices, so NumPy's BLAS need not start its threads.
+    # No command multiplies matrices in NumPy, so its BLAS need not start its threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its advice is for programmers.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for number in _ENDING_SIGNALS:

@@ -64,7 +64,7 @@ def shape_text(shape: Sequence[int]) -> str:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Callable[[int, int], None] | None]:
     """A function for `progress=` that draws a bar on stderr, or None if that is no terminal."""
     if not sys.stderr.isatty():
         yield None
@@ -72,7 +72,8 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     from rich import progress
     from rich.console import Console
 
-    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    amount = progress.DownloadColumn() if in_bytes else progress.TaskProgressColumn()
+    columns = (progress.BarColumn(), amount, progress.TimeRemainingColumn())
     with progress.Progress(label, *columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

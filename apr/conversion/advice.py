@@ -39,7 +39,7 @@ def check_importance(
         problem += f", and this one has no entry for {some_of(lacking)}. Give those a type with --tensor-type"
     else:
         problem += (
-            ". Make one with 'llama-imatrix -m model.gguf -f text.txt -o imatrix.gguf', "
+            ". Make one with 'apr imatrix MODEL text.txt imatrix.gguf' or with llama-imatrix, "
             "and pass it with --imatrix"
         )
     if demand:

@@ -3,14 +3,16 @@
 import math
 import struct
 from array import array
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from apr.constants import MAX_ENTRIES, MAX_NAME_BYTES
 from apr.errors import FormatError, located
-from apr.formats.gguf.header import MAGIC, read_contents
-from apr.formats.gguf.values import lookup
+from apr.formats.gguf.header import MAGIC, lay_out, read_contents
+from apr.formats.gguf.values import Kind, lookup, typed
 from apr.storage.base import Storage
-from apr.tensors.data import Data, StoredData
+from apr.tensors.data import Data, StoredData, in_memory
+from apr.tensors.source import Tensor
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _INT = struct.Struct("<i")
@@ -28,6 +30,34 @@ class Imatrix(NamedTuple):
     entries: dict[str, Entry]
     dataset: str | None
     chunks: int | None
+
+
+class Measured(NamedTuple):
+    """An entry to write. The sums are float32, with a row for each count of tokens."""
+
+    input_sums: bytes
+    square_sums: bytes
+    counts: list[int]
+
+
+def imatrix_parts(
+    entries: Mapping[str, Measured], dataset: str, chunks: int, chunk_size: int
+) -> list[bytes | Data]:
+    """The file in its GGUF form."""
+    keys = {
+        "general.type": typed(Kind.STRING, "imatrix"),
+        "imatrix.datasets": typed(Kind.STRING, [dataset]),
+        "imatrix.chunk_count": typed(Kind.U32, chunks),
+        "imatrix.chunk_size": typed(Kind.U32, chunk_size),
+    }
+    tensors = {}
+    for name, entry in sorted(entries.items()):
+        counts, rows = array("f", entry.counts).tobytes(), len(entry.counts)
+        for suffix, values in ((_SUMS, entry.square_sums), (_COUNTS, counts), (".in_sum", entry.input_sums)):
+            columns = len(values) // _FLOAT_SIZE // rows
+            shape = (rows, columns) if rows > 1 else (columns,)
+            tensors[name + suffix] = Tensor("F32", shape, in_memory(values))
+    return lay_out(keys, tensors)
 
 
 def read_imatrix(storage: Storage) -> Imatrix:
@@ -71,7 +101,7 @@ def _read_gguf(storage: Storage) -> Imatrix:
         entries[name] = Entry(sums.data, tokens)
     if not entries:
         raise FormatError(
-            f"it is no importance matrix, since no tensor ends in {_SUMS}; llama-imatrix makes one"
+            f"it is no importance matrix, since no tensor ends in {_SUMS}; 'apr imatrix' makes one"
         )
     datasets = lookup(keys, "imatrix.datasets", list, [])
     dataset = datasets[0] if datasets and isinstance(datasets[0], str) else None

@@ -12,6 +12,8 @@ from apr.torch.modules import place, tied_slots
 from apr.torch.state_dict import float_type, open_tensors, read_weights
 from apr.torch.weight import ReadOnlyWeight
 
+_ADVICE = ". Or build the model yourself and call load_model"
+
 
 def from_pretrained(
     source: Readable, *, dtype: torch.dtype | str = "float32", **options: Unpack[OpenOptions]
@@ -26,7 +28,7 @@ def from_pretrained(
 
     access, torch_dtype = Access.of(options), getattr(torch, str(float_type(dtype).numpy))
     with open_tensors(source, access) as opened, located(opened.name):
-        opened, config, tokenizer, generation = read_pretrained(opened)
+        opened, config, tokenizer, generation = read_pretrained(opened, _ADVICE)
         model = _build(transformers, config, read_weights(opened, opened.tensors, access), torch_dtype)
     model.name_or_path = model.config.name_or_path = opened.name
     if generation is not None and model.can_generate():

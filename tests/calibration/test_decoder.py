@@ -143,6 +143,17 @@ def test_large_products_and_their_gradients(torch):
         torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize(("groups", "scale"), [(6, None), (2, 0.3)])
+def test_causal_attention_is_that_of_torch(torch, groups, scale):
+    from apr.calibration.products import Intercept, linear
+
+    inputs = torch.randn(2, 6, 300, 16), torch.randn(2, groups, 300, 16), torch.randn(2, groups, 300, 8)
+    options = {"is_causal": True, "enable_gqa": True, "scale": scale}
+    with Intercept(linear):
+        ours = torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+    torch.testing.assert_close(ours, torch.nn.functional.scaled_dot_product_attention(*inputs, **options))
+
+
 @pytest.mark.parametrize(
     ("edit", "error", "message"),
     [

@@ -1,0 +1,60 @@
+"""Which columns of a checkpoint's matrix make up a row of a GGUF tensor.
+
+An architecture's rules say only how elements move. So they are applied to tensors in which each element is
+its own position, and one row of the result is read.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from apr.formats.huggingface.config import CONFIG, Files
+from apr.mapping.export import export_architecture
+from apr.mapping.families import family_of_config
+from apr.tensors.data import GroupedData
+from apr.tensors.source import Source, Tensor
+
+
+class _Positions(GroupedData):
+    """0, 1, 2 and so on as int64. They pass for F64, which the rules move without looking at it."""
+
+    group = unit = 8
+
+    def __init__(self, count: int) -> None:
+        self.size = count * self.unit
+
+    def compute(self, first: int, last: int, out: memoryview) -> None:
+        np.frombuffer(out, np.int64)[:] = np.arange(first, last)
+
+
+class GgufColumns:
+    """`source` has Hugging Face's names. It is an error if its architecture has no GGUF rules."""
+
+    def __init__(self, source: Source) -> None:
+        self._originals = {
+            name: tensor._replace(dtype="F64", data=_Positions(tensor.elements))
+            for name, tensor in source.tensors.items()
+        }
+        files = Files(source.files)
+        architecture, config = family_of_config(files.json(CONFIG, dict[str, Any]))
+        numbered = replace(source, tensors=self._originals)
+        self.tensors: dict[str, Tensor]  # by GGUF name, for their shapes and origins
+        _, self.tensors = export_architecture(architecture, config, numbered, files, may_decode=True)
+
+    def order(self, name: str, inputs: int) -> NDArray[np.intp] | None:
+        """For each column of a GGUF tensor, its place among the `inputs` of the matrix that it came from.
+
+        None if GGUF's rows do not run along those inputs.
+        """
+        tensor = self.tensors[name]
+        if tensor.dtype != "F64":  # A rule has computed with it.
+            return None
+        row = np.empty(tensor.shape[-1], np.int64)
+        tensor.data.read_into(0, row.view(np.uint8).data)
+        shape = self._originals[tensor.origins[0]].shape
+        for length, places in zip(shape, np.unravel_index(row, shape), strict=True):
+            if length == inputs == len(np.unique(places)) == len(row):
+                return places
+        return None

@@ -1,0 +1,127 @@
+"""Making an importance matrix: the squared inputs of each of a model's matrices, summed over a text."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from apr.calibration.columns import GgufColumns
+from apr.calibration.decoder import Decoder
+from apr.calibration.latent import LatentInputs
+from apr.calibration.layer import Matrix, check_finite
+from apr.calibration.text import Text
+from apr.calibration.work import Steps, torch_threads
+from apr.errors import UnsupportedError, located
+from apr.formats.imatrix import Measured, imatrix_parts
+from apr.storage.output import Output
+from apr.storage.sinks import AtomicFile
+from apr.storage.watch import watching
+from apr.tensors.job import Job
+from apr.tensors.source import Source
+from apr.tensors.target import write_parts
+
+DEFAULT_TOKENS = 131_072
+
+
+class Summary(NamedTuple):
+    size: int
+    tokens: int
+    sequences: int
+    entries: int
+    unreached: dict[str, int]  # by entry, the number of experts that got no token
+
+
+@watching()
+def write_imatrix(source: Source, text: Text, output: Output, tokens: int | None, job: Job) -> Summary:
+    for name in (*(storage.name for storage in source.storages), text):
+        if isinstance(name, str | os.PathLike) and _same_file(name, output.path):
+            raise ValueError(f"{output.name} is an input; give the importance matrix another name")
+    source.watch()
+    # The file is opened first, so that a bad path does not show only after the work.
+    with AtomicFile(output, sync=True) as sink, torch_threads(job):
+        decoder = Decoder(source, job)
+        with located(source.name):
+            columns = GgufColumns(decoder.source)
+        sequences = decoder.read(text, DEFAULT_TOKENS if tokens is None else tokens)
+        stream, entries = decoder.start(sequences.tokens), dict[str, Measured]()
+        steps = Steps(job, decoder.depth * len(stream.batches))
+        for index in range(decoder.depth):
+            with decoder.layer(index) as layer:
+                sums = _InputSums(layer.matrices, columns)
+                layer.on_attention = sums.add_attention
+                stream = layer.run(stream, sums.add, advance=steps.advance)
+                entries |= sums.entries()
+        if not entries:
+            raise UnsupportedError(f"{source.name}: no matrix of its layers has a place in GGUF")
+        count, length = sequences.tokens.shape
+        dataset = os.fsencode(os.path.basename(sequences.name)).decode(errors="replace")
+        size = write_parts(imatrix_parts(entries, dataset, count, length), sink, Job(job.threads))
+    unreached = {name: entry.counts.count(0) for name, entry in entries.items() if 0 in entry.counts}
+    return Summary(size, count * length, count, len(entries), unreached)
+
+
+def _same_file(one: str | os.PathLike[str], other: str) -> bool:
+    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)
+
+
+class _InputSums:
+    """For each matrix of a layer: its tokens, and the sums of its inputs and of their squares."""
+
+    def __init__(self, matrices: list[Matrix], columns: GgufColumns) -> None:
+        self._columns = columns
+        self._latent = LatentInputs(columns.tensors, matrices)
+        self._by_origin = defaultdict(list)
+        for matrix in matrices:
+            for origin in matrix.origins:
+                self._by_origin[origin].append(matrix)
+        # The keys are matrices, or the GGUF names of those that only llama.cpp has.
+        self._counts: dict[Matrix | str, int] = defaultdict(int)
+        self._sums: dict[Matrix | str, torch.Tensor] = {
+            matrix: torch.zeros(2, matrix.weight.shape[1]) for matrix in matrices
+        }
+        self._latest: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def add(self, matrix: Matrix, x: torch.Tensor) -> None:
+        self._latent.observe(matrix, x)
+        self._add(matrix, x)
+
+    def add_attention(self, queries: torch.Tensor, keys: torch.Tensor, options: dict[str, Any]) -> None:
+        for name, x in self._latent.inputs(queries, keys, options):
+            self._add(name, x)
+
+    def _add(self, key: Matrix | str, x: torch.Tensor) -> None:
+        # Q, K and V share their inputs, as do gate and up.
+        if self._latest is None or not x.is_set_to(self._latest[0]):
+            self._latest = x, _column_sums(x).double()
+        self._sums[key] = self._sums.get(key, 0) + self._latest[1]
+        self._counts[key] += len(x)
+
+    def entries(self) -> Iterator[tuple[str, Measured]]:
+        for name, tensor in self._columns.tensors.items():
+            matrices = [matrix for origin in tensor.origins for matrix in self._by_origin.get(origin, ())]
+            if name in self._latent.names:
+                if self._counts[name]:
+                    yield name, self._entry(name, [name], slice(None))
+            elif any(self._counts[matrix] for matrix in matrices):
+                order = self._columns.order(name, matrices[0].weight.shape[1])
+                stacked = math.prod(tensor.shape[:-2])
+                if len(matrices) != stacked:  # Joined matrices have one input, and so have the parts of one.
+                    matrices = matrices[:1] * stacked
+                if order is not None:
+                    yield name, self._entry(name, matrices, order)
+
+    def _entry(self, name: str, keys: Sequence[Matrix | str], order: Any) -> Measured:
+        sums = torch.stack([self._sums[key].float() for key in keys], dim=1)
+        check_finite(sums, f"the input of {name!r}")
+        plain, squared = (part.numpy()[:, order].tobytes() for part in sums)
+        return Measured(plain, squared, [self._counts[key] for key in keys])
+
+
+def _column_sums(x: torch.Tensor) -> torch.Tensor:
+    """Of the values and of their squares. The squares of a few rows at a time stay in the cache."""
+    rows = max(1, (1 << 16) // x.shape[1]) if x.is_cpu else len(x)
+    parts = [torch.stack((part.sum(0), part.square().sum(0))) for part in x.split(rows)]
+    return torch.stack(parts).sum(0).cpu()

@@ -1,0 +1,107 @@
+"""apr eval"""
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+
+import click
+
+from apr.byte_sizes import format_size
+from apr.cli.output import printable, progress_bar, say, say_json, say_table
+from apr.cli.reading import EXISTING_FILE, Reading, json_flag, reading_flags
+from apr.errors import needs_extra
+from apr.evaluation.result import Evaluation
+from apr.storage.sinks import AtomicFile
+from apr.tensors.job import Job
+
+
+@click.command(short_help="Measure how much quantized models lose, on a text.")
+@click.argument("reference")
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.option(
+    "--text", metavar="TEXT", required=True, type=EXISTING_FILE, help="A UTF-8 text file, or JSON Lines."
+)
+@click.option("--tokens", metavar="N", type=int, help="Read at most this many tokens; by default 32,768.")
+@click.option("--plot", metavar="FILE", help="Draw KL divergence against size, as .png, .svg or .pdf.")
+@click.option("--max-kl", metavar="X", type=float, help="Exit with 1 if a mean KL divergence is above this.")
+@click.option("--threads", metavar="N", type=click.IntRange(1), help="By default, one for each usable core.")
+@reading_flags
+@json_flag
+def eval(
+    reference: str,
+    models: tuple[str, ...],
+    *,
+    text: str,
+    tokens: int | None,
+    plot: str | None,
+    max_kl: float | None,
+    threads: int | None,
+    reading: Reading,
+    as_json: bool,
+) -> None:
+    """Compare each MODEL's predictions with those of REFERENCE, usually the unquantized model.
+
+    Each is an .apr or GGUF file, a Hugging Face folder or hf://owner/name. Gives the KL divergence, how
+    often the most likely token is the same, and the perplexity. Use a text that calibration has not seen.
+    """
+    if max_kl is not None and not max_kl >= 0:
+        raise ValueError(f"--max-kl must be 0 or more, not {max_kl}")
+    with ExitStack() as stack:
+        if plot is not None:  # A bad path or a missing package should not show only after the work.
+            with needs_extra("plot", "--plot"):
+                from apr.evaluation.plot import draw, format_of
+
+            kind, sink = format_of(plot), stack.enter_context(AtomicFile(plot, sync=False))
+        sources = []
+        for path in (reference, *models):
+            source, _ = reading.open(path, needs_key=True, only_if_encrypted=True)
+            sources.append(replace(stack.enter_context(closing(source)), name=path))
+        with progress_bar("Evaluating", in_bytes=False) as progress:
+            with needs_extra("torch", "apr eval"):
+                from apr.evaluation.divergence import evaluate_sources
+
+            own, *results = evaluate_sources(sources[0], sources[1:], text, tokens, Job(threads, progress))
+        if plot is not None:
+            sink.write_at(0, draw(results, _short_names(models), _short_names([reference])[0], kind))
+    if as_json:
+        say_json({"models": list(map(_as_json, results))})
+    else:
+        _show(own, results)
+    above = [result for result in results if max_kl is not None and result.kl > max_kl]
+    for result in above:
+        say(f"apr: {result.name}: its KL divergence, {result.kl:.4g}, is above {max_kl:g}", error=True)
+    sys.exit(1 if above else 0)
+
+
+def _short_names(paths: Sequence[str]) -> list[str]:
+    """The last part of each path, if that tells them apart."""
+    names = [os.path.basename(path.rstrip("/")) for path in paths]
+    return list(map(printable, names if len(set(names)) == len(set(paths)) else paths))
+
+
+def _as_json(result: Evaluation) -> dict[str, object]:
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in asdict(result).items()
+    }
+
+
+def _show(reference: Evaluation, results: Sequence[Evaluation]) -> None:
+    def row(result: Evaluation) -> list[str]:
+        divergences = (result.kl, result.kl_error, result.kl_median, result.kl_99)
+        losses = ["-" if math.isnan(value) else f"{value:.5f}" for value in divergences]
+        losses.append(f"{result.same_top:.1%}")
+        return [
+            format_size(result.size),
+            f"{result.bits_per_weight:.2f}",
+            *([""] * len(losses) if result is reference else losses),
+            f"{result.perplexity:.3f}",
+            result.name + " (reference)" * (result is reference),
+        ]
+
+    titles = ("Size", "Bits", "Mean KL", "+/-", "Median", "99%", "Same top", "Perplexity", "Model")
+    say_table(titles, map(row, (reference, *results)), ">" * 8)
+    say(f"Scored {reference.tokens:,} tokens: the second half of each sequence.")

@@ -1,0 +1,64 @@
+"""apr imatrix"""
+
+import os
+from contextlib import closing
+
+import click
+
+from apr.byte_sizes import format_size
+from apr.cli.output import progress_bar, say, say_json
+from apr.cli.reading import EXISTING_FILE, Reading, json_flag, reading_flags
+from apr.errors import needs_extra, some_of
+from apr.storage.output import Output
+from apr.tensors.job import Job
+
+
+@click.command(short_help="Make an importance matrix, as llama-imatrix does.")
+@click.argument("source", metavar="SRC")
+@click.argument("text", metavar="TEXT", type=EXISTING_FILE)
+@click.argument("destination", metavar="OUT")
+@click.option(
+    "--calibration-tokens", metavar="N", type=int, help="Read at most this many tokens; by default 131,072."
+)
+@click.option("--threads", metavar="N", type=click.IntRange(1), help="By default, one for each usable core.")
+@click.option("--force", is_flag=True, help="Replace OUT if it exists.")
+@reading_flags
+@json_flag
+def imatrix(
+    source: str,
+    text: str,
+    destination: str,
+    *,
+    calibration_tokens: int | None,
+    threads: int | None,
+    force: bool,
+    reading: Reading,
+    as_json: bool,
+) -> None:
+    """Run a model on a text, and write how much each column of each matrix matters.
+
+    SRC is an .apr or GGUF file, a Hugging Face folder or hf://owner/name. TEXT is a UTF-8 text file, or JSON
+    Lines. OUT is a GGUF file for --imatrix, of apr convert or of llama-quantize.
+    """
+    if not force and os.path.lexists(destination):
+        raise ValueError(f"{destination} exists; pass --force to replace it")
+    with (
+        closing(reading.open(source, needs_key=True)[0]) as opened,
+        progress_bar("Measuring", in_bytes=False) as progress,
+    ):
+        with needs_extra("torch", "apr imatrix"):
+            from apr.calibration.imatrix import write_imatrix
+
+        output = Output(destination, replace=force)
+        summary = write_imatrix(opened, text, output, calibration_tokens, Job(threads, progress))
+    if as_json:
+        say_json({"destination": destination, **summary._asdict()})
+        return
+    say(
+        f"Wrote {destination} ({format_size(summary.size)}): {summary.entries:,} tensors, "
+        f"measured on {summary.tokens:,} tokens"
+    )
+    if summary.unreached:
+        say(
+            f"Some experts got no token, in {some_of(list(summary.unreached))}; use more text, or more varied"
+        )

@@ -1,0 +1,19 @@
+"""What `evaluate` returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """How far one model's predictions are from a reference's. KL divergences are in nats for each token."""
+
+    name: str
+    size: int  # of its files, in bytes
+    bits_per_weight: float
+    tokens: int  # that were scored: the second half of each sequence
+    kl: float  # the mean
+    kl_error: float  # its standard error over the sequences, or NaN if there is only one
+    kl_median: float
+    kl_99: float
+    same_top: float  # the share of tokens, from 0 to 1, at which both find the same token the most likely
+    perplexity: float

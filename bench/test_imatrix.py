@@ -1,0 +1,71 @@
+"""Does `apr imatrix` find what llama-imatrix finds, and how long do the two take on two threads?"""
+
+import sys
+
+import numpy as np
+import pytest
+
+import apr
+from bench import llama, quality
+from tests.hub import SMOLLM_360M, model_folder
+from tests.mapping.tiny_models import TINY, save_tiny_model
+from tests.tiny import Gguf
+
+# One sequence at a time, since llama-imatrix skips the few tokens that a batch of several can leave over.
+_EXACT = ("-b", quality.WINDOW, "-fa", "off", "-ctk", "f32", "-ctv", "f32")
+
+
+def peer_command(model, text, destination, tokens, threads):
+    work = ("-c", quality.WINDOW, "--chunks", tokens // quality.WINDOW, "--no-ppl", "-t", threads)
+    return [llama.program("llama-imatrix"), "-m", model, "-f", text, *work, "-o", destination]
+
+
+def sums_and_counts(path):
+    return {
+        name: values for name, values in Gguf(path).tensors.items() if not name.endswith((".stats", "_sum"))
+    }
+
+
+def assert_close(values, expected, name):
+    assert np.linalg.norm(values - expected) <= 0.02 * np.linalg.norm(expected), name
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_every_value_is_within_two_percent(tmp_path, monkeypatch, family):
+    """The peer computes in float32 too."""
+    monkeypatch.chdir(tmp_path)
+    save_tiny_model(tmp_path / "model", TINY[family])
+    (tmp_path / "text.txt").write_text(quality.CALIBRATION_TEXT[:20_000], "utf-8")
+    apr.convert("model", "f32.gguf", dtype="f32")
+    llama.run(*peer_command("f32.gguf", "text.txt", "theirs.gguf", 1024, 1), *_EXACT)
+    apr.imatrix("model", "text.txt", "ours.gguf", calibration_tokens=1024, threads=1)
+
+    ours, theirs = sums_and_counts("ours.gguf"), sums_and_counts("theirs.gguf")
+    assert ours.keys() == theirs.keys()
+    for name, values in ours.items():
+        assert_close(values, theirs[name], name)
+        counts = name.replace(".in_sum2", ".counts")
+        if np.array_equal(ours[counts], theirs[counts]):  # Or rounding has sent a token to another expert.
+            np.testing.assert_allclose(values, theirs[name], rtol=0.02, err_msg=name, strict=True)
+    llama.run(*llama.quantize_command("f32.gguf", "q.gguf", "q4_0", "--imatrix", "ours.gguf", threads=1))
+    assert 3 * Gguf("q.gguf")["quantize.imatrix.entries_count"] == len(Gguf("ours.gguf").tensors)
+
+
+def test_speed(compare, tmp_path):
+    """The peer gets the model in its own bfloat16, which it runs faster than float32."""
+    folder, text = model_folder(SMOLLM_360M), quality.calibration_file(SMOLLM_360M)
+    model, ours, theirs = (tmp_path / f"{name}.gguf" for name in ("model", "ours", "theirs"))
+    apr.convert(folder, model, dtype="bf16", sync=False)
+    options = ("--calibration-tokens", quality.CALIBRATION_TOKENS, "--threads", 2, "--force")
+    peer = peer_command(model, text, theirs, quality.CALIBRATION_TOKENS, 2)
+    compare(
+        "imatrix",
+        lambda: llama.run(sys.executable, "-m", "apr", "imatrix", folder, text, ours, *options),
+        lambda: llama.run(*peer),
+        rounds=1,
+    )
+    model.unlink()
+    found, expected = sums_and_counts(ours), sums_and_counts(theirs)
+    assert found.keys() == expected.keys()
+    for name, values in found.items():  # Single values differ more, by the peer's rounding to bfloat16.
+        assert_close(values, expected[name], name)
