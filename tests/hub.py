@@ -10,6 +10,8 @@ DISTILGPT2 = "distilbert/distilgpt2"
 GRANITE_350M = "ibm-granite/granite-4.0-350m"
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MINILM_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
 
 
@@ -18,4 +20,4 @@ def model_folder(name):
     from huggingface_hub import snapshot_download
 
     wanted = ["*.json", "*.txt", "README.md", "model.safetensors"]
-    return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["[!0-9]*/*"]))

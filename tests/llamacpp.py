@@ -33,6 +33,35 @@ def logits(model, ids):
     return np.array(model.scores[: len(ids)])
 
 
+def pair_ids(model, query, document):
+    """A reranker's input, put together as llama-server does."""
+    import llama_cpp
+
+    vocabulary = llama_cpp.llama_model_get_vocab(model.model)
+
+    def added(role):
+        adds = getattr(llama_cpp, f"llama_vocab_get_add_{role}")(vocabulary)
+        return [getattr(llama_cpp, f"llama_vocab_{role}")(vocabulary)] * adds
+
+    first, second = (model.tokenize(text.encode(), add_bos=False) for text in (query, document))
+    return added("bos") + first + added("eos") + added("sep") + second + added("eos")
+
+
+def pooled(path, inputs):
+    """For each list of ids, the embedding or the classifier's scores, by the pooling that the file names."""
+    import llama_cpp
+
+    with load(path, context=128, embedding=True) as model:
+        ranks = model.pooling_type() == llama_cpp.LLAMA_POOLING_TYPE_RANK
+        length = llama_cpp.llama_model_n_cls_out(model.model) if ranks else model.n_embd()
+        results = []
+        for ids in inputs:
+            tokens = (llama_cpp.llama_token * len(ids))(*ids)
+            assert llama_cpp.llama_encode(model.ctx, llama_cpp.llama_batch_get_one(tokens, len(ids))) == 0
+            results.append(llama_cpp.llama_get_embeddings_seq(model.ctx, 0)[:length])
+    return np.array(results)
+
+
 def quantize(source, destination, recipe, *, pure=False, importance=None, dry_run=False):
     """What llama-quantize does once it has read its arguments. `importance` has float32 arrays by name."""
     import llama_cpp

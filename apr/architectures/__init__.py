@@ -46,4 +46,7 @@ FAMILIES = (
     Family("glm4moe.Glm4Moe", "glm4moe", ("glm4_moe",)),
     Family("lfm2.Lfm2", "lfm2", ("lfm2",)),
     Family("gpt2.Gpt2", "gpt2", ("gpt2",)),
+    Family("bert.Bert", "bert", ("bert",)),
+    Family("bert.Roberta", "bert", ("roberta",)),
+    Family("bert.Roberta", "bert", ("xlm-roberta", "camembert")),
 )

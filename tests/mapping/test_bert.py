@@ -1,0 +1,113 @@
+"""The proof of the encoders: our GGUF against llama.cpp's converter, and against transformers."""
+
+import json
+import shutil
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+import pytest
+
+import apr
+from tests import llamacpp
+from tests.hub import MINILM, MINILM_MULTILINGUAL, MINILM_RERANKER, model_folder
+from tests.mapping import converter
+from tests.mapping.test_families import ABSENT, assert_same_tensors, keys_of, without
+from tests.mapping.tiny_encoders import ENCODERS, save_tiny_encoder
+from tests.mapping.tiny_tokenizers import TEXTS
+
+pytestmark = pytest.mark.models
+
+REAL = {"real-minilm": MINILM, "real-multilingual": MINILM_MULTILINGUAL, "real-reranker": MINILM_RERANKER}
+QUERY = "How many people live in Berlin?"
+DOCUMENTS = [
+    "Berlin has 3,520,031 registered inhabitants in an area of 891.82 square kilometers.",
+    "Berlin is well known for its museums.",
+    "A cat sleeps for most of the day.",
+]
+# The largest relative error. ggml's GELU is the tanh approximation, from a table of float16.
+TOLERANCES = {None: 5e-3, "q8_0": 0.04, "q4_k_m": 0.25}
+UNUSED = ("tokenizer.ggml.metaspace.*",)  # by llama.cpp's Unigram
+HANGUL = "\uc548\ub155"  # In removing accents, llama.cpp keeps only the first letter of each syllable.
+
+
+class Subject:
+    def __init__(self, name, place):
+        import transformers
+
+        self.place, self.tiny = place, ENCODERS.get(name)
+        self.folder = save_tiny_encoder(place / name, self.tiny) if self.tiny else model_folder(REAL[name])
+        self.model_class = json.loads((self.folder / "config.json").read_text())["architectures"][0]
+        self.ranks = self.model_class.endswith("Classification")
+        self.gguf = place / "model.gguf"
+        self.report = apr.convert(self.folder, self.gguf, sync=False)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
+        inputs = [(QUERY, text) if self.ranks else (text,) for text in DOCUMENTS]
+        self.inputs = [self.tokenizer(*texts).input_ids for texts in inputs]
+
+    @cached_property
+    def expected(self):
+        """From transformers, with every token of the first type, as in llama.cpp."""
+        import torch
+        from transformers import AutoModel, AutoModelForSequenceClassification
+
+        model = (AutoModelForSequenceClassification if self.ranks else AutoModel).from_pretrained(self.folder)
+        with torch.no_grad():
+            outputs = [model(torch.tensor([ids]))[0][0].numpy() for ids in self.inputs]
+        if self.ranks:
+            return np.array(outputs)
+        token = {"cls": 0, "lasttoken": -1}.get(self.tiny and self.tiny.pooling)
+        return np.array([vectors.mean(0) if token is None else vectors[token] for vectors in outputs])
+
+    def error_of(self, path):
+        found = llamacpp.pooled(path, self.inputs)
+        assert found.shape == self.expected.shape
+        return np.linalg.norm(found - self.expected) / np.linalg.norm(self.expected)
+
+
+@pytest.fixture(scope="module", params=[*ENCODERS, *REAL])
+def subject(request, tmp_path_factory):
+    place = tmp_path_factory.mktemp(request.param)
+    yield Subject(request.param, place)
+    shutil.rmtree(place)
+
+
+def test_tensors_and_keys_equal_the_converters(subject):
+    if not subject.tiny:
+        pytest.skip("the converter takes too long over a real model")
+    rule = "roberta-bpe" if subject.model_class.startswith("Roberta") else "jina-v2-en"
+    reference = converter.convert(subject.folder, subject.place / "reference.gguf", splitting_rule=rule)
+    # The converter drops the pooler, which is the first layer of BERT's classifier.
+    pooler = ("cls.weight", "cls.bias") if subject.model_class == "BertForSequenceClassification" else ()
+    assert_same_tensors(subject.gguf, reference, pooler)
+    ours, theirs = ABSENT | keys_of(subject.gguf), keys_of(reference)
+    if subject.model_class.startswith("XLM"):  # It writes a filler for <mask>, the last token.
+        for keys, name in product((ours, theirs), ("tokens", "scores", "token_type")):
+            keys[f"tokenizer.ggml.{name}"][1].pop()
+    different = {key for key in without(theirs, UNUSED) if ours.get(key) != theirs[key]}
+    assert not different, [f"{key}: {ours.get(key)!r:.80}, not {theirs[key]!r:.80}" for key in different]
+
+
+def test_token_ids_equal_hugging_faces(subject):
+    with llamacpp.load(subject.gguf, vocab_only=True) as model:
+        for text in (text.replace(HANGUL, "") for text in TEXTS):
+            assert llamacpp.token_ids(model, text) == subject.tokenizer(text).input_ids
+        if subject.ranks:
+            assert [llamacpp.pair_ids(model, QUERY, text) for text in DOCUMENTS] == subject.inputs
+
+
+def test_embeddings_or_scores_match_transformers(subject):
+    assert subject.error_of(subject.gguf) < TOLERANCES[None]
+
+
+@pytest.mark.parametrize("recipe", ["q8_0", "q4_k_m"])
+def test_quantized_models_run(subject, recipe):
+    if subject.tiny:
+        pytest.skip("random weights say nothing of quality")
+    apr.convert(subject.folder, subject.place / "small.gguf", quantize=recipe, sync=False)
+    assert subject.error_of(subject.place / "small.gguf") < TOLERANCES[recipe]
+
+
+def test_the_report_tells_when_token_types_matter(subject):
+    uses_types = subject.ranks and any(subject.tokenizer(QUERY, QUERY).get("token_type_ids", []))
+    assert ("token type" in str(subject.report)) == uses_types
