@@ -93,5 +93,8 @@ def model_type_name(number: int) -> str:
     return getattr(as_model_type(number), "name", f"0x{number:02X}")
 
 
+CARD_CLASHES = "front_matter"
+"""In a card's `extra`: the README's keys that have a field's name but not its type, such as `metrics`."""
+
 GGUF_KEYS_FILE = "metadata.gguf"
 """The attached file that keeps the typed keys of a model that came from GGUF: a GGUF file with no tensors."""

@@ -15,6 +15,8 @@ from apr.formats.gguf.values import Keys, lookup
 from apr.formats.huggingface.config import CONFIG
 from apr.mapping import weights
 from apr.mapping.families import family_of_keys
+from apr.mapping.provenance import restored_card
+from apr.mapping.sampling import GENERATION_CONFIG, restored_sampling
 from apr.tensors.data import in_memory
 from apr.tensors.source import Source, Tensor
 from apr.tokenizers.restore import restore_tokenizer
@@ -37,13 +39,15 @@ def to_hugging_face(source: Source, *, with_tokenizer: bool = True) -> Source:
         if with_tokenizer:
             tokenizer = restore_tokenizer(keys, architecture.sizes[VOCABULARY])
             documents = {CONFIG: config | tokenizer.ids, **tokenizer.files}
+            if sampling := restored_sampling(keys):
+                documents[GENERATION_CONFIG] = tokenizer.ids | sampling
     for path, document in documents.items():
         text = document if isinstance(document, str) else json.dumps(document, ensure_ascii=False, indent=2)
         files.setdefault(path, in_memory(text.encode()))
-    # What the config and the tokenizer now hold must not come back later as metadata that overrides them.
+    # What the files of the folder now hold must not come back later as metadata that overrides them.
     spent = (f"{name}.", "general.", "tokenizer.", "quantize.", RETYPED)
     custom = {key: value for key, value in source.metadata.custom.items() if not key.startswith(spent)}
-    metadata = replace(source.metadata, custom=custom)
+    metadata = replace(source.metadata, custom=custom, model_card=restored_card(keys, source))
     return replace(source, tensors=tensors, files=files, metadata=metadata).noting(*architecture.notes)
 
 

@@ -10,18 +10,23 @@ from apr.errors import FormatError, check_limit
 from apr.metadata.values import check_stored
 
 _BLOCK = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+_TEXT = "tag:yaml.org,2002:str"
+_LISTS_OF_TEXT = ("language", "languages", "tags")  # Or YAML would take Norwegian's `no` for false.
 _LONGEST_NUMBER = 32
 _NODE_COST = 8  # bytes counted for each node, so that the size limit also bounds the parsing time
 
 
 class _Loader(yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):  # type: ignore[misc]
-    """Reads YAML into metadata values: keys, dates and oversized numbers stay text."""
+    """Reads YAML into metadata values: keys, tags, languages, dates and oversized numbers stay text."""
 
     def construct_mapping(self, node: yaml.Node, deep: bool = False) -> Any:
         if isinstance(node, yaml.MappingNode):
             self.flatten_mapping(node)
-            for key, _ in node.value:
-                key.tag = "tag:yaml.org,2002:str"
+            for key, value in node.value:
+                key.tag = _TEXT
+                if key.value in _LISTS_OF_TEXT:
+                    for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                        item.tag = _TEXT if item.tag.endswith((":bool", ":int", ":float")) else item.tag
         return super().construct_mapping(node, deep)
 
     def construct_integer(self, node: yaml.Node) -> Any:

@@ -7,11 +7,10 @@ import re
 from collections import Counter
 from typing import Any
 
+from apr.constants import CARD_CLASHES
 from apr.metadata.front_matter import join_front_matter, split_front_matter
 from apr.metadata.record import convert, known_keys
 
-# Holds front matter keys that share a card field's name but not its type, such as a list of `metrics`.
-_CLASHES = "front_matter"
 _INDEX = "model-index"
 # The Hub takes licences in lower case only, so the SPDX spelling is kept under this key.
 _SPDX = "license_spdx"
@@ -31,8 +30,8 @@ def write_readme(card: dict[str, Any]) -> str:
         front[_INDEX] = _write_index(card, metrics)
     if (license_id := front.get("license", "")) != license_id.lower():
         front |= {"license": license_id.lower(), _SPDX: license_id}
-    if isinstance(front.get(_CLASHES), dict):
-        front = front.pop(_CLASHES) | front
+    if isinstance(front.get(CARD_CLASHES), dict):
+        front = front.pop(CARD_CLASHES) | front
     return join_front_matter(front, f"# {title}\n\n{description}".rstrip())
 
 
@@ -50,7 +49,7 @@ def read_readme(text: str, model_id: str, kind: type) -> dict[str, Any]:
     clashes = {key: value for key, value in front.items() if _clashes(kind, key, value, has_text=bool(body))}
     card |= {key: value for key, value in front.items() if key not in clashes}
     if clashes:
-        card[_CLASHES] = clashes
+        card[CARD_CLASHES] = clashes
     if metrics := _read_index(card.get(_INDEX)):
         card["metrics"] = metrics
         if card[_INDEX] == _write_index(card, metrics):
@@ -61,7 +60,7 @@ def read_readme(text: str, model_id: str, kind: type) -> dict[str, Any]:
 def _clashes(kind: type, key: str, value: object, *, has_text: bool) -> bool:
     hint = known_keys(kind).get(key)
     if hint is None:
-        return key == _CLASHES
+        return key == CARD_CLASHES
     try:
         convert(hint, value, key, stored=False)
     except (TypeError, ValueError):

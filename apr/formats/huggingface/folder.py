@@ -78,7 +78,7 @@ def open_folder(folder: str, access: Access, model_name: str | None = None) -> S
             + ", ..." * (len(unused) > _NAMES_SHOWN)
         )
     metadata = parts[0].metadata
-    metadata = replace(metadata, model_name=metadata.model_name or model_name or _name_of(folder))
+    metadata = replace(metadata, model_name=metadata.model_name or model_name or folder_name(folder))
     try:
         metadata = _with_card(metadata, files.get("README.md"))
     except AprError as error:
@@ -133,7 +133,8 @@ def attachable(folder: str) -> tuple[list[str], list[str]]:
     return taken, [path for path in {*paths} - {*taken} if "/" not in path]
 
 
-def _name_of(folder: str) -> str:
+def folder_name(folder: str) -> str:
+    """Its own name, or owner/name for a folder in Hugging Face's cache."""
     path = os.fsencode(os.path.abspath(folder)).decode(errors="replace")
     cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", path)
     return cached[1].replace("--", "/") if cached else os.path.basename(path)

@@ -1,0 +1,181 @@
+"""GGUF's `general.` keys that say what a model is and where it came from, to and from its model card."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from apr.constants import CARD_CLASHES
+from apr.formats.gguf.values import Keys, Kind, typed
+from apr.formats.huggingface.config import CONFIG, Files
+from apr.formats.huggingface.folder import folder_name
+from apr.mapping.model_names import name_keys, rounded_count, split_id
+from apr.metadata.card import ModelCard
+from apr.tensors.source import Source, Tensor
+
+_PREFIX = "general."
+_README = "README.md"
+_HUB = "https://huggingface.co/"
+_CHECKPOINT = re.compile(r"checkpoint-\d+")
+_MOST_PARENTS = 1000
+
+# Each key's names in a card's front matter. The first that the card has applies.
+_TEXTS = {
+    "name": ("name", "model_name"),
+    "description": ("description", "model_description"),
+    "author": ("author", "model_author", "model_creator"),
+    "basename": ("basename", "model_basename", "model_type"),
+    **{key: (key, f"model_{key}") for key in ("version", "organization", "finetune", "size_label")},
+    **{f"source.{key}": (key, f"model_{key}") for key in ("url", "doi", "uuid", "repo_url")},
+    "license": ("license",),
+    "license.name": ("license_name",),
+    "license.link": ("license_link",),
+}
+_PARENTS = {
+    "base_model": ("base_model", "base_models", "base_model_sources"),
+    "dataset": ("datasets", "dataset", "dataset_sources"),
+}
+_PARENT_KEYS = ("name", "author", "version", "organization", "description", "url", "doi", "uuid", "repo_url")
+# All that the card has are joined.
+_LISTS = {"tags": ("tags", "pipeline_tag"), "languages": ("languages", "language")}
+_HUB_LISTS = {"tags": "tags", "languages": "language"}
+
+
+def provenance_keys(source: Source, files: Files, tensors: Mapping[str, Tensor], notes: list[str]) -> Keys:
+    """The card comes first, then the name in the config, then the folder's. `tensors` are GGUF's."""
+    card, name = source.metadata.model_card, source.metadata.model_name or ""
+    folder = folder_name(source.name) if source.format == "huggingface" else None
+    origin = card.model_id if card else folder or name
+    # Opening a folder names the model after it. Any other name is one that somebody chose.
+    chosen = name not in (origin, folder) or (not card and not folder and " " in name)
+    front = _front_matter(card, files.read(_README) if _README in files.paths else b"") if card else {}
+    values = _values(front, _model_ids(origin, files.json(CONFIG, dict[str, Any])), tensors)
+    if name and (chosen or split_id(name)[0]):  # The Hub's owner/name stays as it is too.
+        values["name"] = name
+    for key in _PARENTS:
+        if len(_listed(_first(front, _PARENTS[key]))) > _MOST_PARENTS:
+            notes.append(f"{_PREFIX}{key} lists only the first {_MOST_PARENTS:,} that the card names")
+    return {
+        _PREFIX + key: typed(Kind.U32 if isinstance(value, int) else Kind.STRING, value)
+        for key, value in values.items()
+    }
+
+
+def restored_card(keys: Keys, source: Source) -> ModelCard | None:
+    """The model's card, changed where the keys say otherwise, so that another export gives these keys."""
+    old = source.metadata.model_card
+    card = old or ModelCard(model_id=source.metadata.model_name or "unnamed", created_at="")
+    implied = _values(_front_matter(card, b""), [card.model_id] if old else [], source.tensors)
+    stated = {key.removeprefix(_PREFIX): keys[key].decode() for key in keys if key.startswith(_PREFIX)}
+
+    changes: dict[tuple[str, ...], tuple[str, Any]] = {}
+    for key, names in _TEXTS.items():
+        # The metadata itself holds the name and the description.
+        if key not in ("name", "description") and _text(stated.get(key)) != implied.get(key, ""):
+            changes[names] = names[0], _text(stated.get(key))
+    for key, names in _LISTS.items():
+        if _texts(stated.get(key)) != implied.get(key, []):
+            changes[names] = _HUB_LISTS[key], _texts(stated.get(key))
+    for key, names in _PARENTS.items():
+        if (parents := _parents_in(stated, key)) != _parents_in(implied, key):
+            changes[names] = (
+                names[0],
+                [each.get("repo_url", "").removeprefix(_HUB) or each for each in parents],
+            )
+    if not old and not any(value for _, value in changes.values()):
+        return None
+
+    fields = card.to_dict()
+    for names, (name, value) in changes.items():
+        fields = {field: item for field, item in fields.items() if field not in names}
+        if isinstance(clashes := fields.get(CARD_CLASHES), dict):
+            fields[CARD_CLASHES] = {field: item for field, item in clashes.items() if field not in names}
+        fields |= {name: value} if value else {}
+    return ModelCard.from_dict(fields)
+
+
+def _front_matter(card: ModelCard, readme: bytes) -> dict[str, Any]:
+    """A card's name and description are usually the README's title and text, which are not front matter."""
+    front = card.to_dict()
+    head = readme.partition(b"\n---")[0] if readme.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"---") else b""
+    for field in ("name", "description"):
+        if f"\n{field}:".encode() not in head:
+            front.pop(field, None)
+    if front.get("version") == ModelCard(model_id="").version:
+        del front["version"]
+    clashes = front.pop(CARD_CLASHES, None)
+    return front | (clashes if isinstance(clashes, dict) else {})
+
+
+def _model_ids(origin: str, config: Mapping[str, Any]) -> list[str]:
+    path = _text(config.get("_name_or_path"))
+    if not _CHECKPOINT.fullmatch(origin):
+        # The config often names the model that training began with, so an id on the Hub is better.
+        return [origin] if split_id(origin)[0] or path.count("/") > 1 else [path, origin]
+    # A Trainer's folder says only the step, so even the end of a long path names the model better.
+    names = [path] if path.count("/") < 2 and "\\" not in path else re.split(r"[/\\]", path)[::-1]
+    names.append(_text(config.get("model_type")).replace("_", "-"))
+    return [name for name in names if name.strip("./") and not _CHECKPOINT.search(name)][:1]
+
+
+def _values(front: Mapping[str, Any], model_ids: list[str], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    weights = sum(tensor.elements for tensor in tensors.values())
+    values: dict[str, Any] = {"size_label": _size_label(tensors)}
+    for model_id in reversed(model_ids):
+        values |= name_keys(model_id, weights)
+    for key, names in _TEXTS.items():
+        if text := ",".join(_texts(_first(front, names))):
+            values[key] = text
+    for key, names in _PARENTS.items():
+        if any(name in front for name in names):
+            listed = [item for item in _listed(_first(front, names)) if isinstance(item, dict) or _text(item)]
+            values[f"{key}.count"] = min(len(listed), _MOST_PARENTS)
+            for index, item in enumerate(listed[:_MOST_PARENTS]):
+                values |= {f"{key}.{index}.{name}": text for name, text in _parent(item, weights).items()}
+    for key, names in _LISTS.items():
+        if texts := [text for name in names for text in _texts(front.get(name))]:
+            values[key] = texts
+    return values
+
+
+def _size_label(tensors: Mapping[str, Tensor]) -> str:
+    """For a mixture, as in 8x7.2B: the experts, and the weights of a model with only one of them."""
+    stacks = {name: t.shape[0] for name, t in tensors.items() if "_exps." in name and len(t.shape) > 2}
+    weights = sum(tensor.elements // (stacks.get(name) or 1) for name, tensor in tensors.items())
+    return (f"{sum(stacks.values()) // len(stacks)}x" if stacks else "") + rounded_count(weights)
+
+
+def _parent(item: Any, weights: int) -> dict[str, str]:
+    """A base model or a data set, from its id, its URL or a map of its keys."""
+    if not isinstance(item, dict):
+        text = _text(item)
+        if text.startswith(("http://", "https://", "ssh://")):
+            on_hub = re.fullmatch(r"https?://huggingface\.co/([^/]+/[^/]+)", text)
+            model_id, url = on_hub[1] if on_hub else "", text
+        else:
+            model_id, url = text, _HUB + text if split_id(text)[0] else ""
+        item = name_keys(model_id, weights) | {"repo_url": url}
+    return {key: text for key in _PARENT_KEYS if (text := _text(item.get(key)))}
+
+
+def _parents_in(values: Mapping[str, Any], key: str) -> list[dict[str, str]]:
+    count = values.get(f"{key}.count")
+    indices = range(min(count, _MOST_PARENTS) if type(count) is int else 0)
+    found = (_parent({name: values.get(f"{key}.{at}.{name}") for name in _PARENT_KEYS}, 0) for at in indices)
+    return [parent for parent in found if parent]
+
+
+def _first(front: Mapping[str, Any], names: tuple[str, ...]) -> Any:
+    return next((front[name] for name in names if front.get(name) is not None), None)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _text(value: Any) -> str:
+    """YAML reads a version such as 1.5 as a number. What is neither text nor a number gives nothing."""
+    return str(value) if type(value) in (str, int, float) else ""
+
+
+def _texts(value: Any) -> list[str]:
+    return [text for text in map(_text, _listed(value)) if text]
