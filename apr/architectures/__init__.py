@@ -50,3 +50,8 @@ FAMILIES = (
     Family("bert.Roberta", "bert", ("roberta",)),
     Family("bert.Roberta", "bert", ("xlm-roberta", "camembert")),
 )
+
+PROJECTORS = (
+    Family("qwen35_vision.Qwen35Vision", "clip", ("qwen3_5", "qwen3_5_moe")),
+    Family("gemma3_vision.Gemma3Vision", "clip", ("gemma3",)),
+)

@@ -63,6 +63,7 @@ _CONNECT_SECONDS = 10
     multiple=True,
     help="Set a GGUF key, or one of your own. Repeatable.",
 )
+@click.option("--mmproj", is_flag=True, help="Write a multimodal model's vision projector, as GGUF.")
 @click.option("--dtype", metavar="T", help="Cast or dequantize to f32, f16 or bf16.")
 @click.option(
     "--compress",

@@ -45,11 +45,13 @@ def convert_source(
     source.watch()
     policy.check_storable(target.types)
     source = _with_protection_checked(source, target, decrypt="decrypt" in given(options))
-    decoded_size = _decoded_size(source, target)
+    decoded_size, mmproj = _decoded_size(source, target), "mmproj" in given(options)
 
     with located(source.name):
         described = policy.mark_exact(describe_model(unwrap_checkpoint(source, target.naming), options))
-        mapped = map_tensors(described, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast))
+        mapped = map_tensors(
+            described, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast), mmproj=mmproj
+        )
         mapped = target.prepare(mapped)
         plan = plan_types(mapped, policy, target.storable(mapped))
         importance = policy.importance(mapped)

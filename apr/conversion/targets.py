@@ -51,6 +51,8 @@ def choose_target(source: Source, kind: str, destination_name: str, options: Sav
     overrides = set(parse_overrides(options).values())
 
     asked = given(options)
+    if "mmproj" in asked and kind != "gguf":
+        raise ValueError("mmproj writes a vision projector for llama.cpp, so the output must be a .gguf file")
     if write_options.compression == Compression.NONE:
         asked.discard("compression")
     if source.value is None and overrides <= {*KERNEL_FLOATS, KEEP}:

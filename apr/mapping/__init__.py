@@ -5,12 +5,14 @@ from apr.tensors.source import Source
 from apr.tensors.target import Naming
 
 
-def map_tensors(source: Source, naming: Naming, *, quantizing: bool, casting: bool) -> Source:
+def map_tensors(
+    source: Source, naming: Naming, *, quantizing: bool, casting: bool, mmproj: bool = False
+) -> Source:
     """Each part is imported only when it is needed, so a plain copy pays for none of them."""
     if naming is Naming.GGUF:
         from apr.mapping.to_gguf import to_gguf
 
-        source = to_gguf(source, may_decode=quantizing or casting)
+        source = to_gguf(source, may_decode=quantizing or casting, mmproj=mmproj)
     elif (
         naming is Naming.HUGGING_FACE and GGUF_KEYS_FILE in source.files and "config.json" not in source.files
     ):

@@ -1,4 +1,4 @@
-"""A Hugging Face language model as GGUF's keys and tensors."""
+"""A Hugging Face model, or its vision projector, as GGUF's keys and tensors."""
 
 from array import array
 from typing import Any
@@ -8,25 +8,28 @@ from apr.architectures.keys import VOCABULARY, as_key
 from apr.formats.gguf.values import Keys
 from apr.formats.huggingface.config import CONFIG, Files, Settings
 from apr.mapping import weights
-from apr.mapping.families import family_of_config
+from apr.mapping.families import family_of_config, projector_of_config
+from apr.mapping.provenance import provenance_keys
+from apr.mapping.sampling import sampling_keys
 from apr.tensors.data import in_memory
 from apr.tensors.source import Source, Tensor
 from apr.tokenizers.export import tokenizer_keys
 
 
 def export_model(
-    source: Source, files: Files, notes: list[str], *, may_decode: bool, with_tokenizer: bool = True
+    source: Source, files: Files, notes: list[str], *, may_decode: bool, with_tokenizer: bool, mmproj: bool
 ) -> tuple[Keys, dict[str, Tensor]]:
     """Everything that llama.cpp would refuse, or run wrongly, is an error here."""
-    architecture, config = family_of_config(files.json(CONFIG, dict[str, Any]))
+    find_family = projector_of_config if mmproj else family_of_config
+    architecture, config = find_family(files.json(CONFIG, dict[str, Any]))
     own, tensors = export_architecture(architecture, config, source, files, may_decode=may_decode)
     notes += architecture.notes
-    general = {"architecture": architecture.name, "type": "model"}
-    if (card := source.metadata.model_card) and card.license:
-        general["license"] = card.license
-    keys = {f"general.{key}": as_key(value) for key, value in general.items()} | own
-    if not with_tokenizer:
+    general = {"architecture": architecture.name, "type": "mmproj" if mmproj else "model"}
+    keys = {f"general.{key}": as_key(value) for key, value in general.items()}
+    keys |= provenance_keys(source, files, tensors, notes) | own
+    if mmproj or not with_tokenizer:
         return keys, tensors
+    keys |= sampling_keys(files, notes)
     size = architecture.sizes[VOCABULARY]
     return keys | tokenizer_keys(files, config, architecture.name, size, notes), tensors
 

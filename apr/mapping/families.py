@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from apr.architectures import FAMILIES
+from apr.architectures import FAMILIES, PROJECTORS
 from apr.architectures.base import Architecture
 from apr.architectures.decoder import Decoder
 from apr.architectures.keys import EXPERTS
+from apr.architectures.projector import Projector
 from apr.errors import UnsupportedError
 from apr.formats.gguf.values import Keys, lookup
-from apr.formats.huggingface.config import Settings
+from apr.formats.huggingface.config import CONFIG, Settings
 
 _AS_THEY_ARE = "To get its tensors as they are, convert to .safetensors"
 
@@ -34,6 +35,24 @@ def family_of_config(config: Mapping[str, Any]) -> tuple[Architecture, Settings]
         f"its architecture is {class_name!r:.80} of model_type {config.get('model_type')!r:.40}, and "
         f"GGUF export knows the language models of {known}. "
         "Use llama.cpp's converter, and then quantize its file with apr"
+    )
+
+
+def projector_of_config(config: Mapping[str, Any]) -> tuple[Projector, Settings]:
+    """The vision part of a multimodal model, and its settings with that family's defaults."""
+    outer = Settings(config)
+    if outer.get("vision_config") is None:
+        raise UnsupportedError(f"it has no vision part for --mmproj: its {CONFIG} has no 'vision_config'")
+    for family in PROJECTORS:
+        if outer.get("model_type") in family.model_types:
+            projector = family.load()()
+            assert isinstance(projector, Projector)
+            projector.outer = outer
+            return projector, Settings(outer.section("vision_config"), projector.defaults)
+    known = ", ".join(model_type for family in PROJECTORS for model_type in family.model_types)
+    raise UnsupportedError(
+        f"its model_type is {outer.get('model_type')!r:.40}, and GGUF export knows the vision projectors of "
+        f"{known}. Use llama.cpp's converter with --mmproj"
     )
 
 

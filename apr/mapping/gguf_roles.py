@@ -25,6 +25,7 @@ ELEMENTWISE = "|".join(
 _INDEXER = r"indexer\.(?:attn_q_b|attn_k|proj)"
 _INKLING = r"(?:_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
 _ALSO_ELEMENTWISE = {
+    "clip": r"^mm\.input_projection\.",  # which llama.cpp transposes as it runs
     "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_(?:gate|ape)"
     r"|(?:ssm_[fg]_[ab]|ssm_beta|attn_kv_a_mqa|attn_[kv]_b)\.weight",
     "inkling2": _INKLING,

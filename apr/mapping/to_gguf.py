@@ -7,7 +7,7 @@ from apr.constants import GGUF_KEYS_FILE
 from apr.errors import UnsupportedError
 from apr.formats.gguf.header import KeysFile, read_keys
 from apr.formats.gguf.metadata import RETYPED, with_metadata
-from apr.formats.gguf.values import Keys
+from apr.formats.gguf.values import Keys, lookup
 from apr.formats.huggingface.config import CONFIG, Files
 from apr.tensors.source import Source, Tensor
 
@@ -20,7 +20,7 @@ def has_gguf_names(source: Source) -> bool:
     )
 
 
-def to_gguf(source: Source, *, may_decode: bool, with_tokenizer: bool = True) -> Source:
+def to_gguf(source: Source, *, may_decode: bool, with_tokenizer: bool = True, mmproj: bool = False) -> Source:
     """The source with GGUF's names and row order, and with GGUF's keys as its only attached file."""
     files, notes = Files(source.files), list(source.notes)
     tensors, custom = source.tensors, dict(source.metadata.custom)
@@ -34,9 +34,9 @@ def to_gguf(source: Source, *, may_decode: bool, with_tokenizer: bool = True) ->
         from apr.tokenizers.stripping import fitting_name
 
         keys, tensors = export_model(
-            source, files, notes, may_decode=may_decode, with_tokenizer=with_tokenizer
+            source, files, notes, may_decode=may_decode, with_tokenizer=with_tokenizer, mmproj=mmproj
         )
-        name = fitting_name(name, keys, notes)
+        name = fitting_name(lookup(keys, "general.name", str, None), keys, notes)
         custom[RETYPED] = True  # No key describes the types yet.
         if custom.get("format") == "pt":  # safetensors names its framework, which says nothing of this file.
             del custom["format"]
@@ -44,10 +44,15 @@ def to_gguf(source: Source, *, may_decode: bool, with_tokenizer: bool = True) ->
         _check_bare(tensors)
         custom[RETYPED] = True
         notes.append(f"without a {CONFIG} this is a generic GGUF file, which llama.cpp will not run")
+    if mmproj and lookup(keys, "general.architecture", str, None) != "clip":
+        raise UnsupportedError(
+            f"it has no vision part for --mmproj, which needs a Hugging Face model with its {CONFIG}"
+        )
     metadata = replace(source.metadata, custom=custom, model_name=name)
     if metadata.model_card is not None:
         files.used.add("README.md")
-    if unused := [path for path in files.paths if path not in files.used]:
+    unused = [path for path in files.paths if path not in files.used]
+    if unused and not mmproj:  # Those of a projector's folder belong to the language model.
         notes.append(f"GGUF holds no attached files, so it leaves out {', '.join(unused)}")
     keys_file = KeysFile(with_metadata(keys, metadata))
     return replace(source, tensors=tensors, files={GGUF_KEYS_FILE: keys_file}, metadata=metadata, notes=notes)

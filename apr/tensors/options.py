@@ -25,7 +25,7 @@ KEEP = "keep"
 
 _PROTECTION = {"sign", "password", "recipients", "decrypt"}
 _TYPES = {"quantize", "tensor_types", "dtype"}
-_OFF_WHEN_EMPTY = ("decrypt", "exact", "files", "pure", "strict", "tensor_types")
+_OFF_WHEN_EMPTY = ("decrypt", "exact", "files", "mmproj", "pure", "strict", "tensor_types")
 
 
 class SaveOptions(TypedDict, total=False):
@@ -41,6 +41,7 @@ class SaveOptions(TypedDict, total=False):
     pure: bool
     strict: bool
     imatrix: Path | None
+    mmproj: bool
     dtype: "DTypeLike | None"
     compression: str | Compression | None
     layout: str | None

@@ -64,7 +64,7 @@ def test_keys_and_their_types(export):
     assert out["llama.attention.layer_norm_rms_epsilon"] == np.float32(1e-5)
     assert out.kinds["llama.rope.freq_base"] == ["FLOAT32"]
     general = [out[f"general.{key}"] for key in ("name", "type", "file_type", "quantization_version")]
-    assert general == ["model", "model", 0, 2]
+    assert general == ["Model", "model", 0, 2]
 
 
 def test_defaults_are_those_of_transformers(export):
@@ -355,7 +355,7 @@ def test_an_export_imports_no_numpy_and_works_in_an_ascii_locale(tmp_path, model
     assert b"msgspec" in imported
     assert b"numpy" not in imported
     out = Gguf(tmp_path / "m.gguf")
-    assert (out["general.name"], out["tokenizer.chat_template"]) == ("mod\u00e8le", "\u2192")
+    assert (out["general.name"], out["tokenizer.chat_template"]) == ("Mod\u00e8le", "\u2192")
 
 
 def test_the_card_travels_and_equal_models_give_equal_files(export, monkeypatch):

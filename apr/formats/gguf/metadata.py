@@ -78,7 +78,7 @@ def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
     values.pop(RETYPED, None)
     result = {name: value for name, value in keys.items() if name != _REST}
     architecture = lookup(keys, "general.architecture", str, None)
-    runs = f"{architecture}.block_count" in keys
+    runs = f"{architecture}.block_count" in keys or "clip.vision.block_count" in keys
     for name, value in sorted(values.items()):
         old = result.get(name)
         if old and repr(old.decode()) == repr(value):  # As text, NaN equals itself and 1 is not True.
