@@ -12,6 +12,7 @@ from apr.errors import UnsupportedError
 from apr.formats.gguf.values import Keys, lookup
 from apr.formats.huggingface.config import CONFIG, Settings
 
+_OF_THE_WHOLE_MODEL = ("_token_id", "tie_word_embeddings")
 _AS_THEY_ARE = "To get its tensors as they are, convert to .safetensors"
 
 
@@ -25,11 +26,13 @@ def family_of_config(config: Mapping[str, Any]) -> tuple[Architecture, Settings]
     outer = Settings(config)
     text = Settings(outer.section("text_config"))
     model_types = [each.get("model_type") for each in (outer, text) if each.get("model_type") is not None]
+    # transformers takes these from the outer config, where it has them.
+    own = {name: value for name, value in outer.values.items() if name.endswith(_OF_THE_WHOLE_MODEL)}
     for family in FAMILIES if class_name or model_types else ():
         if all(model_type in family.model_types for model_type in model_types):
             architecture = family.load()
             if not class_name or class_name.lower() in map(str.lower, architecture.classes):
-                return architecture(), Settings(outer.values | text.values, architecture.defaults)
+                return architecture(), Settings(outer.values | text.values | own, architecture.defaults)
     known = ", ".join(dict.fromkeys(family.model_types[0] for family in FAMILIES))
     raise UnsupportedError(
         f"its architecture is {class_name!r:.80} of model_type {config.get('model_type')!r:.40}, and "

@@ -159,6 +159,12 @@ def test_a_multimodal_folder_gives_its_language_model(export):
     assert any("--mmproj" in note and "model.visual." in note for note in out.report.notes)
 
 
+def test_the_outer_config_says_which_tokens_end_a_reply(export):
+    text, weights = model("qwen35", eos_token_id=8)
+    out = export({"model_type": "qwen3_5", "eos_token_id": [8, 3], "text_config": text}, weights)
+    assert out["tokenizer.ggml.eot_token_id"] == 3
+
+
 def test_a_prediction_layer_that_only_the_config_has_is_not_counted(export):
     out = export(*model("qwen35", mtp_num_hidden_layers=1))
     assert out["qwen35.block_count"] == 3
