@@ -40,7 +40,7 @@ enum {
     SECOND_SCALES = 3, /* the second search has one round, with every candidate of the list */
 };
 
-/* Both trade a little squared error for a lower KL divergence of the whole model. */
+/* Both cost a little squared error. They are a compromise between the KL divergences of several models. */
 #define EMPHASIS 0.25f     /* w = importance * sqrt(1 + EMPHASIS * x^2 / the block's mean square) */
 #define COMPENSATION 0.25f /* least squares shrinks the weights; this share of that is given back */
 
