@@ -10,6 +10,7 @@ from apr.conversion.encode import encode
 from apr.conversion.labels import label_types
 from apr.conversion.report import Report, tensor_reports
 from apr.conversion.targets import choose_target
+from apr.conversion.unpacking import unpack_for
 from apr.errors import DecryptionError, LimitError, located
 from apr.mapping import map_tensors
 from apr.planning.plan import plan_types
@@ -48,7 +49,8 @@ def convert_source(
     decoded_size, mmproj = _decoded_size(source, target), "mmproj" in given(options)
 
     with located(source.name):
-        described = policy.mark_exact(describe_model(unwrap_checkpoint(source, target.naming), options))
+        described = describe_model(unwrap_checkpoint(source, target.naming), options)
+        described = policy.mark_exact(unpack_for(described, policy))
         mapped = map_tensors(
             described, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast), mmproj=mmproj
         )

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from apr.checkpoints.quantization_config import refuse_foreign_scheme
 from apr.dtypes import DTYPES, KERNEL_FLOATS
 from apr.errors import QuantizationError, UnsupportedError
 from apr.planning.mixing import main_type, mix
@@ -63,8 +62,6 @@ def plan_types(source: Source, policy: Policy, storable: Storable) -> Plan:
         overridden = name in overrides
         choice = _choose(tensor, overrides.get(name) or by_recipe.get(name, main), policy, overridden)
         plan[name] = _for_target(name, tensor, choice, policy, storable, overridden)
-    if policy.recipe or any(_loses_scales(source.tensors[name].dtype, plan[name].dtype) for name in plan):
-        refuse_foreign_scheme(source)
     if policy.quantizes:
         return {name: _checked(source.tensors[name], choice, storable) for name, choice in plan.items()}
     return plan
@@ -162,8 +159,3 @@ def _float_type(tensor: Tensor, chosen: str, policy: Policy, storable: Storable,
 
 def _quantizes(tensor: Tensor, dtype: str) -> bool:
     return dtype != tensor.dtype and DTYPES[dtype].quantized
-
-
-def _loses_scales(old: str, new: str) -> bool:
-    """Whether this change of type would be wrong for a tensor whose scales lie in other tensors."""
-    return new != old and (old.startswith("F8") or DTYPES[new].quantized)

@@ -52,6 +52,11 @@ class Policy:
     def quantizes(self) -> bool:
         return self.recipe is not None or not {*self.overrides.values()} <= {*KERNEL_FLOATS, KEEP}
 
+    @property
+    def retypes(self) -> bool:
+        """Whether the caller named a type for any tensor."""
+        return bool(self.recipe or self.cast or {*self.overrides.values()} - {KEEP})
+
     def check_storable(self, storable: Storable) -> None:
         """Refuse a type that the caller named and the format lacks."""
         overrides = (dtype for dtype in self.overrides.values() if dtype not in storable.decodes)
