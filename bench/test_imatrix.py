@@ -7,6 +7,8 @@ import pytest
 
 import apr
 from bench import llama, quality
+from bench.test_jobs import MIB, peak_memory
+from tests.decoders import TEXT, save_decoder
 from tests.hub import SMOLLM_360M, model_folder
 from tests.mapping.tiny_models import TINY, save_tiny_model
 from tests.tiny import Gguf
@@ -51,15 +53,30 @@ def test_every_value_is_within_two_percent(tmp_path, monkeypatch, family):
     assert 3 * Gguf("q.gguf")["quantize.imatrix.entries_count"] == len(Gguf("ours.gguf").tensors)
 
 
-def test_speed(compare, tmp_path):
-    """The peer gets the model in its own bfloat16, which it runs faster than float32."""
+def test_memory_does_not_grow_with_the_layers(tmp_path):
+    """The 18 further layers have 200 MiB of weights."""
+    text, peaks = tmp_path / "text.txt", []
+    text.write_text(TEXT, "utf-8")
+    sizes = {"hidden_size": 512, "intermediate_size": 1408, "max_position_embeddings": 512}
+    for layers in (2, 20):
+        model = tmp_path / str(layers)
+        save_decoder(model, num_hidden_layers=layers, initializer_range=0.02, **sizes)
+        command = ("imatrix", model, text, f"{model}.gguf", "--calibration-tokens", "512")
+        peaks.append(peak_memory([sys.executable, "-m", "apr", *command]) / MIB)
+    print(f"peak memory with 2 and 20 layers: {peaks[0]:.0f} and {peaks[1]:.0f} MiB")
+    assert peaks[1] < peaks[0] + 50
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_speed(compare, tmp_path, dtype):
+    """apr always computes in float32. From a BF16 file, the peer rounds activations too, and gains speed."""
     folder, text = model_folder(SMOLLM_360M), quality.calibration_file(SMOLLM_360M)
     model, ours, theirs = (tmp_path / f"{name}.gguf" for name in ("model", "ours", "theirs"))
-    apr.convert(folder, model, dtype="bf16", sync=False)
+    apr.convert(folder, model, dtype=dtype, sync=False)
     options = ("--calibration-tokens", quality.CALIBRATION_TOKENS, "--threads", 2, "--force")
     peer = peer_command(model, text, theirs, quality.CALIBRATION_TOKENS, 2)
     compare(
-        "imatrix",
+        f"imatrix-{dtype}",
         lambda: llama.run(sys.executable, "-m", "apr", "imatrix", folder, text, ours, *options),
         lambda: llama.run(*peer),
         rounds=1,

@@ -30,6 +30,7 @@ from apr.calibration.spill import Spill, map_leaves
 from apr.calibration.streams import Batch, Call, Slot, State, Stream, is_shared_dict
 from apr.calibration.text import SEQUENCE_LENGTH, Sequences, Text, read_sequences
 from apr.calibration.weights import Weights
+from apr.constants import MIB
 from apr.errors import FormatError, UnsupportedError, located
 from apr.tensors.job import Job
 from apr.tensors.source import Source, Tensor
@@ -42,6 +43,7 @@ class Decoder:
     """Opening one checks its tensors against its config, and tries its first layer on a few tokens."""
 
     def __init__(self, source: Source, job: Job) -> None:
+        _keep_freed_memory()
         self.name = source.name
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with located(source.name):
@@ -234,3 +236,11 @@ class Decoder:
             block = self.weights.rows(name, [range(first, min(first + step, len(weight)))])
             result[..., first : first + step] = linear(x, block)
         return result if bias is None else result.add_(bias)
+
+
+def _keep_freed_memory() -> None:
+    """Spare each batch the page faults of fresh memory, which are a tenth of a small model's time.
+
+    glibc keeps twice as much as the largest block that has been freed, if that block is below 32 MiB.
+    """
+    torch.empty(31 * MIB, dtype=torch.uint8)
