@@ -77,10 +77,7 @@ def restored_card(keys: Keys, source: Source) -> ModelCard | None:
             changes[names] = _HUB_LISTS[key], _texts(stated.get(key))
     for key, names in _PARENTS.items():
         if (parents := _parents_in(stated, key)) != _parents_in(implied, key):
-            changes[names] = (
-                names[0],
-                [each.get("repo_url", "").removeprefix(_HUB) or each for each in parents],
-            )
+            changes[names] = names[0], list(map(_card_entry, parents))
     if not old and not any(value for _, value in changes.values()):
         return None
 
@@ -155,6 +152,13 @@ def _parent(item: Any, weights: int) -> dict[str, str]:
             model_id, url = text, _HUB + text if split_id(text)[0] else ""
         item = name_keys(model_id, weights) | {"repo_url": url}
     return {key: text for key in _PARENT_KEYS if (text := _text(item.get(key)))}
+
+
+def _card_entry(parent: dict[str, str]) -> str | dict[str, str]:
+    """The inverse of `_parent`. It is text if that says all, since the Hub takes no maps."""
+    url = parent.get("repo_url", "")
+    texts = url.removeprefix(_HUB), url, parent.get("name", "").replace(" ", "-")
+    return next((text for text in texts if _parent(text, 0) == parent), parent)
 
 
 def _parents_in(values: Mapping[str, Any], key: str) -> list[dict[str, str]]:

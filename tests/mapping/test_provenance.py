@@ -9,6 +9,7 @@ import pytest
 
 import apr
 from apr.mapping.model_names import name_keys, rounded_count
+from apr.metadata import ModelCard
 from tests.mapping import converter
 from tests.tiny import Gguf, decoder, write_folder
 
@@ -179,6 +180,20 @@ def test_a_second_export_gives_the_same_keys_with_the_overrides(convert, tmp_pat
     apr.convert(first, f"{tmp_path}/{route}")
     apr.convert(tmp_path / route, tmp_path / "second.gguf")
     assert general(tmp_path / "second.gguf") == general(first)
+
+
+def test_a_file_without_a_card_gets_one_from_its_keys(convert, tmp_path):
+    first = values(convert(files={"README.md": CARD}))
+    keys = {f"general.{key}": value for key, value in first.items()}
+    apr.convert(convert("bare", metadata=keys), f"{tmp_path}/back/")
+    card = ModelCard.from_huggingface((tmp_path / "back/README.md").read_text("utf-8"))
+    assert (card.license, card.extra["language"]) == ("other", ["en", "no"])
+    assert (card.extra["base_model"][1], card.extra["datasets"]) == (
+        "mistralai/Mistral-7B-v0.1",
+        ["allenai/c4"],
+    )
+    apr.convert(tmp_path / "back", tmp_path / "second.gguf")
+    assert values(tmp_path / "second.gguf") == first
 
 
 def test_an_edit_to_the_restored_folder_reaches_the_next_export(convert, tmp_path):
