@@ -5,8 +5,7 @@
 enum { MAX_GROUPS = SUPER_BLOCK / 16 };
 
 /* The type's file defines these two, besides those of search.h. */
-/* Store the scale and minimum of group j. In a super-block they are the integers s and m, else float16 bits.
- */
+/* Store the scale and minimum of group j: in a super-block the integers s and m, else float16 bits. */
 INLINE void pack_scales(apr_type type, packed_blocks *out, size_t j, vuint scale, vuint min);
 /* Store elements 4 * quad onwards of group j. Each byte of `codes` is one code. */
 INLINE void pack_codes(apr_type type, packed_blocks *out, size_t j, size_t quad, vuint codes);

@@ -49,8 +49,7 @@ INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial);
 INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance);
 /* The level that a trial gives an element, such that x is about level * scale + min. See inverse_of. */
 INLINE vfloat trial_level(apr_type type, scale_and_min inverse, vfloat x);
-/* The last step of encoding: given the inverse of the stored scale and minimum, an element's code, from 0 up.
- */
+/* The last step of encoding: given the inverse of the stored scale and minimum, an element's stored code. */
 INLINE vfloat nearest_code(apr_type type, scale_and_min inverse, vfloat x);
 
 typedef struct {

@@ -92,7 +92,8 @@ INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial) {
 
 INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance) {
     if (!weighted) return size * size + (type == APR_IQ4_NL ? 6.0f : 3.0f);
-    return importance * (type == APR_IQ4_NL ? size + 2.0f : square_root(size * size + 3.0f));
+    return importance *
+           (type == APR_IQ4_NL ? lesser(size, splat(4.0f)) + 3.0f : square_root(size * size + 3.0f));
 }
 
 /* A smooth curve from a level to its code, which errs by less than a tenth of a code midway between levels.

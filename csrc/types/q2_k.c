@@ -57,7 +57,6 @@ INLINE search_format format_of(apr_type type) {
     return (search_format){.group_length = 16,
                            .highest_level = 3,
                            .has_min = true,
-                           .lowest_multiple = 1,
                            .highest_multiple = 15,
 
                            .d_offset = offsetof(block_q2_k, d),

@@ -56,6 +56,16 @@ def test_error_is_below_ggmls_on_positive_values(dtype, weighted):
         assert weights.error_ratios(x, ours, theirs, dtype, importance)[0] < 1
 
 
+@pytest.mark.parametrize("dtype", ["Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"])
+def test_weighted_error_is_below_ggmls_among_outliers(dtype):
+    noise, is_outlier = normal(64, 1024), normal(64, 1024, seed=2) > 2.6
+    importance = np.exp(2 * normal(1024, seed=1))
+    uneven_groups = noise * np.exp(1.5 * normal(64, 64, seed=3)).repeat(16, axis=1)
+    for x in (noise + 30 * is_outlier, noise - 100 * is_outlier, uneven_groups):
+        ours, theirs = apr.quantize(x, dtype, importance=importance).data, ggml.quantize(x, dtype, importance)
+        assert weights.error_ratios(x, ours, theirs, dtype, importance)[0] < 1
+
+
 @pytest.mark.parametrize("dtype", ["Q2_K", "Q4_K", "Q5_K"])
 def test_ggml_multiplies_by_blocks_whose_minimums_are_positive(dtype):
     """Their dmin is negative, which ggml's own encoders never write."""

@@ -85,7 +85,7 @@ GOLDEN = {
     ("IQ3_S", False): "74ac179814a1a1e1",
     ("IQ3_S", True): "d3bd2bcb853c6dd1",
     ("IQ4_NL", False): "a5cbf9a9dfa2165e",
-    ("IQ4_NL", True): "50b0450a0131a509",
+    ("IQ4_NL", True): "35f532cec8301816",
     ("IQ4_XS", False): "5f14824a105bf6b2",
     ("IQ4_XS", True): "909c9471438fa138",
 }
