@@ -1,8 +1,11 @@
 """Text files, such as a README or a key: UTF-8 with any line ends, and no other encoding."""
 
 import io
+from codecs import BOM_UTF8
 
 from apr.errors import FormatError
+
+LARGEST_LFS_POINTER = 256
 
 
 def decode_text(data: bytes, what: str) -> str:
@@ -13,3 +16,11 @@ def decode_text(data: bytes, what: str) -> str:
     except UnicodeDecodeError:
         pass
     raise FormatError(f"{what} is not UTF-8 text; save it as UTF-8")
+
+
+def refuse_lfs_pointer(start: bytes, what: str) -> None:
+    """A clone made without Git LFS has a short text in place of each large file."""
+    if start[:LARGEST_LFS_POINTER].removeprefix(BOM_UTF8).lstrip().startswith(b"version https://git-lfs"):
+        raise FormatError(
+            f"{what} is a Git LFS pointer, not the file itself; run 'git lfs pull' in its repository"
+        )

@@ -8,6 +8,7 @@ from apr.errors import FormatError, UnsupportedError
 from apr.storage.base import Storage
 from apr.tensors.options import Access
 from apr.tensors.source import Source
+from apr.text import refuse_lfs_pointer
 
 Opener = Callable[[Storage, Access], Source]
 
@@ -70,6 +71,7 @@ def _kind_of(start: bytes, name: str) -> str:
         return "pytorch"
     if start[8:].lstrip(b" \t\r\n").startswith(b"{") and b"\0" in start[:8]:
         return "safetensors"
+    refuse_lfs_pointer(start, "it")
     raise _refusal(start, name)
 
 
@@ -78,10 +80,6 @@ def _refusal(start: bytes, name: str) -> Exception:
     if not start:
         return FormatError(
             f"the file is empty: expected at least {HEADER_SIZE} bytes, found 0. Copy or download it again"
-        )
-    if text.startswith(b"version https://git-lfs"):
-        return FormatError(
-            "it is a Git LFS pointer, not the model itself; run 'git lfs pull' in its repository"
         )
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
         return FormatError("it is an HTML page, not a model; download the file itself, not the page about it")

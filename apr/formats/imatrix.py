@@ -13,6 +13,7 @@ from apr.formats.gguf.values import Kind, lookup, typed
 from apr.storage.base import Storage
 from apr.tensors.data import Data, StoredData, in_memory
 from apr.tensors.source import Tensor
+from apr.text import LARGEST_LFS_POINTER, refuse_lfs_pointer
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _INT = struct.Struct("<i")
@@ -62,8 +63,10 @@ def imatrix_parts(
 
 def read_imatrix(storage: Storage) -> Imatrix:
     """The entries' sums stay in the file until they are read."""
-    if storage.read(0, min(storage.size, len(MAGIC))) == MAGIC:
+    start = storage.read(0, min(storage.size, LARGEST_LFS_POINTER))
+    if start.startswith(MAGIC):
         return _read_gguf(storage)
+    refuse_lfs_pointer(start, "it")
     try:
         return _DatReader(storage).read()
     except FormatError as error:

@@ -146,3 +146,25 @@ def test_a_readme_that_is_not_utf8_is_attached_and_named(folder, path, encoding)
     with apr.open(path) as reader:
         assert reader.metadata.model_card is None
         assert reader.read_file("README.md") == README.encode(encoding)
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\r\noid sha256:9e556afd\r\nsize 499723\r\n"
+
+
+@pytest.mark.parametrize("destination", ["m.apr", "copy/"])
+def test_an_attached_git_lfs_pointer_is_named_though_nothing_parses_it(folder, destination):
+    (folder / "tokenizer.model").write_text(POINTER)
+    notes = apr.convert(folder, f"{folder.parent}/{destination}", sync=False).notes
+    assert [note.partition(",")[0] for note in notes if "LFS" in note] == [
+        "tokenizer.model is a Git LFS pointer"
+    ]
+
+
+def test_a_git_lfs_pointer_is_named_in_place_of_an_index_or_an_importance_matrix(folder, path):
+    pointer = folder.parent / "imatrix.dat"
+    pointer.write_text(POINTER)
+    with pytest.raises(apr.FormatError, match=r"imatrix\.dat: it is a Git LFS pointer"):
+        apr.convert(folder, path, quantize="q4_0", imatrix=pointer)
+    pointer.replace(folder / "model.safetensors.index.json")
+    with pytest.raises(apr.FormatError, match=r"index\.json is a Git LFS pointer"):
+        apr.load(folder)

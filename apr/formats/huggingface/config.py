@@ -10,6 +10,7 @@ from apr.constants import MAX_HEADER_BLOCK_SIZE
 from apr.errors import FormatError, UnsupportedError, check_limit
 from apr.metadata.values import parse_json
 from apr.tensors.data import Data
+from apr.text import refuse_lfs_pointer
 
 Shape = TypeVar("Shape")
 Item = TypeVar("Item")
@@ -31,10 +32,7 @@ class Files:
         check_limit(f"the size of {path}", self._files[path].size, MAX_HEADER_BLOCK_SIZE)
         self.used.add(path)
         data = self._files[path].read()
-        if data.startswith(b"version https://git-lfs"):
-            raise FormatError(
-                f"{path} is a Git LFS pointer, not the file itself; run 'git lfs pull' in its repository"
-            )
+        refuse_lfs_pointer(data, path)
         return data
 
     def text(self, path: str) -> str:

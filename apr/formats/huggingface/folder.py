@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -17,7 +18,7 @@ from apr.storage.locks import wait_for_commit
 from apr.tensors.data import Data, file_data
 from apr.tensors.options import Access
 from apr.tensors.source import Source, Tensor
-from apr.text import decode_text
+from apr.text import LARGEST_LFS_POINTER, decode_text, refuse_lfs_pointer
 
 ATTACHED = (
     "README.md",
@@ -71,7 +72,7 @@ def open_folder(folder: str, access: Access, model_name: str | None = None) -> S
     paths, others = attachable(folder)
     attached = {path: LocalFile(os.path.join(folder, path), mmap=False, held=False) for path in paths}
     files = {path: file_data(storage) for path, storage in attached.items()}
-    notes = [note for part in parts for note in part.notes]
+    notes = [note for part in parts for note in part.notes] + list(_lfs_pointer_notes(files))
     if unused := sorted({name for name in others if not name.endswith(".index.json")} - {*weights}):
         notes.append(
             f"not taken from the folder: {', '.join(unused[:_NAMES_SHOWN])}"
@@ -103,6 +104,16 @@ def _open_part(folder: str, name: str, access: Access, *, held: bool) -> Source:
     storage = LocalFile(os.path.join(folder, name), mmap=access.mmap, held=held)
     with located(name):
         return opener_of(storage, access)(storage, access)
+
+
+def _lfs_pointer_notes(files: dict[str, Data]) -> Iterator[str]:
+    """The weights are usable without these files. A step that parses one refuses it."""
+    for path, data in files.items():
+        if data.size <= LARGEST_LFS_POINTER:
+            try:
+                refuse_lfs_pointer(data.read(), path)
+            except FormatError as error:
+                yield str(error)
 
 
 def _joined(parts: dict[str, Source], listed: dict[str, str]) -> dict[str, Tensor]:

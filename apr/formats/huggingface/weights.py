@@ -11,6 +11,7 @@ from apr.storage.local import LocalFile
 from apr.storage.watch import unwatched
 from apr.tensors.names import check_path
 from apr.tensors.shards import ShardName, unsharded
+from apr.text import refuse_lfs_pointer
 
 SAFETENSORS = "model.safetensors"
 # In order of preference: a folder often holds the same weights in several forms.
@@ -68,7 +69,9 @@ def read_index(folder: str, name: str) -> dict[str, str]:
     """For each tensor, the file that holds it."""
     with closing(LocalFile(os.path.join(folder, name), mmap=False)) as storage:
         check_limit(f"the size in bytes of {name}", storage.size, MAX_TABLE_SIZE)
-        index = parse_json(storage.read(0, storage.size), name, unique_keys=True)
+        text = storage.read(0, storage.size)
+    refuse_lfs_pointer(text, name)
+    index = parse_json(text, name, unique_keys=True)
     listed = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(listed, dict) or not all(isinstance(shard, str) for shard in listed.values()):
         raise FormatError(f"{name} has no weight_map from tensors to files")
