@@ -5,6 +5,7 @@ import itertools
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from http import HTTPStatus
 from http.client import responses
@@ -17,7 +18,7 @@ from apr.storage.remote import RemoteFile
 _SILENCE_SECONDS = 30
 _ATTEMPTS, _ATTEMPTS_AFTER_SILENCE = 6, 2
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 60  # in seconds; the delay doubles
-_BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _ADVICE = {
     HTTPStatus.UNAUTHORIZED: "it needs credentials, or those that were given are wrong",
     HTTPStatus.FORBIDDEN: "access is denied, or a signed URL has expired",
@@ -76,8 +77,10 @@ class HttpFile(RemoteFile):
     def _fetch(self, start: int, stop: int) -> bytes:
         header, version = self._version
         request = {"Range": f"bytes={start}-{stop - 1}"}
-        if version and not version.startswith("W/"):  # A weak ETag never satisfies If-Match.
-            request["If-Match" if header == "ETag" else "If-Unmodified-Since"] = version
+        if version and header != "ETag":
+            request["If-Unmodified-Since"] = version
+        elif version and version.startswith('"'):  # A weak or unquoted ETag never satisfies If-Match.
+            request["If-Match"] = version
         reply = self._with_retries(request)
         if reply.status in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE):
             raise changed(self.name)
@@ -117,6 +120,8 @@ class HttpFile(RemoteFile):
                 silences += 1
                 if silences == _ATTEMPTS_AFTER_SILENCE or attempt == _ATTEMPTS:
                     raise OSError(errno.ETIMEDOUT, "timed out: the server is silent", self.name) from None
+            except aiohttp.TooManyRedirects:
+                raise OSError(errno.ELOOP, "the server redirects too many times", self.name) from None
             except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
                 # A server that cannot be reached in the first place is more likely a typo than a glitch.
                 never_reached = request is None and isinstance(error, aiohttp.ClientConnectorError)
@@ -133,9 +138,12 @@ class HttpFile(RemoteFile):
     async def _exchange(self, request: Mapping[str, str] | None) -> _Reply:
         if request is not None:
             return await self._send("GET", request, body=True)
-        reply = await self._send("HEAD", {}, body=False)
-        if reply.status in _BUSY or (reply.ok and reply.file_size is not None):
-            return reply
+        import aiohttp
+
+        with suppress(aiohttp.ServerDisconnectedError):  # which is how some servers refuse HEAD
+            reply = await self._send("HEAD", {}, body=False)
+            if reply.status in _BUSY or (reply.ok and reply.file_size is not None):
+                return reply
         return await self._send("GET", {}, body=False)  # A signed URL, for one, may allow only GET.
 
     async def _send(self, method: str, headers: Mapping[str, str], *, body: bool) -> _Reply:

@@ -20,6 +20,7 @@ OTHER = {name: array + 1 for name, array in MODEL.items()}
 VALIDATORS = {
     "etag": lambda version: {"ETag": f'"{version}"'},
     "weak etag": lambda version: {"ETag": f'W/"{version}"'},
+    "unquoted etag": lambda version: {"ETag": str(version)},
     "date": lambda version: {"Last-Modified": formatdate(version, usegmt=True)},
 }
 
@@ -36,8 +37,10 @@ class Handler(BaseHTTPRequestHandler):
         fault = server.faults.pop(0) if server.faults else None
         if fault == "silence":
             server.done.wait()
-        if fault in ("drop", "silence"):
+        if fault in ("drop", "silence") or ("no-head" in self.path and self.command == "HEAD"):
             return None
+        if "loop" in self.path:
+            return self.answer(302, {"Location": self.path, "Content-Length": 0})
         if fault == 429:
             return self.answer(429, {"Retry-After": 7, "Content-Length": 0})
         if isinstance(fault, int):
@@ -49,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
         data = file.read_bytes()
         headers = server.validators(zlib.crc32(data))
         demanded = server.honours_conditions and self.headers["If-Match"]
-        if demanded and (demanded != headers["ETag"] or demanded.startswith("W/")):
+        if demanded and (demanded != headers["ETag"] or not demanded.startswith('"')):
             return self.send_error(412)
         wanted = server.honours_range and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         body = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
@@ -239,3 +242,18 @@ def test_file_objects():
         apr.load(io.StringIO("text"))
     with pytest.raises(TypeError, match="load_from_bytes"):
         apr.load(b"APRN")
+
+
+def test_a_server_that_hangs_up_on_head_is_read(server, url):
+    assert_same(apr.load(f"{url}?no-head"), MODEL)
+    assert not server.delays
+
+
+def test_a_request_timeout_is_retried(server, url):
+    server.faults = [None, 408]
+    assert_same(apr.load(url), MODEL)
+
+
+def test_a_redirect_loop_is_named(url):
+    with pytest.raises(OSError, match="redirects too many times"):
+        apr.load(f"{url}?loop")
