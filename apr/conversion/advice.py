@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from apr.conversion.report import TensorReport
 from apr.dtypes import DTYPES
 from apr.errors import QuantizationError, some_of
-from apr.planning.globs import suggest_glob
+from apr.planning.globs import suggest_globs
 from apr.planning.plan import LEFT_BY_RECIPE, Plan
 from apr.planning.policy import Policy
 from apr.planning.recipes import needs_importance
@@ -69,7 +69,5 @@ def warnings_of(
 
 
 def _unmatched(glob: str, names: Sequence[str]) -> str:
-    suggestion = suggest_glob(glob, names)
-    return f"the pattern {glob!r} matches no tensor" + (
-        f"; did you mean {suggestion!r}?" if suggestion else ""
-    )
+    suggestion = " and ".join(map(repr, suggest_globs(glob, names)))
+    return f"the pattern {glob!r} matches no tensor" + f"; did you mean {suggestion}?" * bool(suggestion)

@@ -1,10 +1,12 @@
 """Matching tensors' names against the caller's globs."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import translate
+from itertools import islice
 
-_MOST_COMPARED = 1000
+_MOST_COMPARED, _MOST_SUGGESTED = 1000, 8
+_CHOICES = re.compile(r"\((?:\?:)?([^()]*\|[^()]*)\)|\{([^{}]*,[^{}]*)\}")
 
 
 class Globs:
@@ -40,11 +42,31 @@ class Globs:
         return ranks
 
 
-def suggest_glob(pattern: str, names: Sequence[str]) -> str | None:
-    """A glob that matches some of the names, and that a pattern which matches none may have meant.
+def suggest_globs(pattern: str, names: Sequence[str]) -> list[str]:
+    """Globs that match some of the names, and that a pattern which matches none may have meant.
 
     llama-quantize takes a regular expression for any part of a name, so that is the usual mistake.
     """
+    choices = list(islice(_alternatives(pattern), _MOST_SUGGESTED + 1))
+    if len(choices) > _MOST_SUGGESTED:
+        return []
+    return list(dict.fromkeys(filter(None, (_suggest_glob(choice, names) for choice in choices))))
+
+
+def _alternatives(pattern: str) -> Iterator[str]:
+    """A glob has no `(a|b)` or `{a,b}`, so each choice needs its own, unless all are single characters."""
+    group = _CHOICES.search(pattern)
+    if group is None:
+        yield from pattern.split("|")
+        return
+    choices = re.split("[|,]", group[1] or group[2])
+    if all(len(choice) == 1 and choice.isalnum() for choice in choices):
+        choices = [f"[{''.join(choices)}]"]
+    for choice in choices:
+        yield from _alternatives(pattern[: group.start()] + choice + pattern[group.end() :])
+
+
+def _suggest_glob(pattern: str, names: Sequence[str]) -> str | None:
     glob = re.sub(r"(?:\\d|\\w|\.|\[[^]]*])[+*]|\\d|\([^)]*\)", "*", pattern.strip("^$")).replace("\\", "")
     for part in (glob, glob.lower()):
         for candidate in (part, f"*{part}", f"{part}*", f"*{part}*"):
