@@ -8,6 +8,7 @@ from typing import Any, TypeVar, Unpack, overload
 from numpy.typing import DTypeLike
 
 from apr.constants import MMAP_THRESHOLD, model_type_name
+from apr.conversion.destination import ModelOutput
 from apr.conversion.report import Report
 from apr.conversion.saving import convert_and_warn, save_model, source_of
 from apr.conversion.targets import format_of
@@ -17,7 +18,6 @@ from apr.evaluation.result import Evaluation
 from apr.formats.opening import Origin, open_source
 from apr.garbage import without_full_collections
 from apr.storage.base import Bytes, MemoryStorage
-from apr.storage.output import Output
 from apr.storage.sinks import MemorySink
 from apr.tensors.info import ModelInfo
 from apr.tensors.job import Job, Progress
@@ -235,7 +235,8 @@ def imatrix(
         with needs_extra("torch", "imatrix"):
             from apr.calibration.imatrix import write_imatrix
 
-        write_imatrix(opened, text, Output(os.fsdecode(destination)), calibration_tokens, job)
+        output = ModelOutput(os.fsdecode(destination), "gguf", opened)
+        write_imatrix(opened, text, output, calibration_tokens, job)
 
 
 def _opened(model: Readable | Reader) -> AbstractContextManager[Source]:

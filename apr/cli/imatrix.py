@@ -8,8 +8,8 @@ import click
 from apr.byte_sizes import format_size
 from apr.cli.output import progress_bar, say, say_json
 from apr.cli.reading import EXISTING_FILE, Reading, json_flag, reading_flags
+from apr.conversion.destination import ModelOutput
 from apr.errors import needs_extra, some_of
-from apr.storage.output import Output
 from apr.tensors.job import Job
 
 
@@ -49,7 +49,7 @@ def imatrix(
         with needs_extra("torch", "apr imatrix"):
             from apr.calibration.imatrix import write_imatrix
 
-        output = Output(destination, replace=force)
+        output = ModelOutput(destination, "gguf", opened, force)
         summary = write_imatrix(opened, text, output, calibration_tokens, Job(threads, progress))
     if as_json:
         say_json({"destination": destination, **summary._asdict()})

@@ -107,6 +107,9 @@ def test_the_command_keeps_what_exists(run):
     assert "only 5 tokens" in run("imatrix", "model", "short.txt", "out.gguf", "--force", code=1).stderr
     for taken in ("text.txt", "model/model.safetensors"):
         assert "is an input" in run("imatrix", "model", "text.txt", taken, "--force", code=2).stderr
+    run("convert", "model", "other/", "--shard-size", "16KB")
+    shard = min(Path("other").glob("model-*"))
+    assert "is a shard" in run("imatrix", "model", "text.txt", shard, "--force", code=1).stderr
     assert Path("out.gguf").read_text() == "old"
     result = run("imatrix", "model", "text.txt", "out.gguf", "--force", "--calibration-tokens", 70, "--json")
     assert json.loads(result.stdout)["tokens"] == 64 == Gguf("out.gguf").tensors["blk.0.attn_q.weight.counts"]
