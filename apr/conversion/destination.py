@@ -54,7 +54,8 @@ class ModelOutput(Output):
         folders: dict[str, dict[str, str]] = {}
         for path in paths:
             # A link to the file is how it belongs to a model in the link's folder.
-            for known_as in {*_both_ends(os.path.abspath(self.name))} if path == self.path else {path}:
+            is_link = path == self.path and os.path.islink(self.name)
+            for known_as in _both_ends(os.path.abspath(self.name)) if is_link else [path]:
                 folder, name = os.path.split(known_as)
                 folders.setdefault(folder, {})[name] = path
         needed = {

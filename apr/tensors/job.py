@@ -57,19 +57,30 @@ class Job:
         thread count does not change it. No thread outlives the call. It is an error if a file that the
         tasks read has changed since it was opened.
         """
+        count = min(self.threads, total // _BYTES_WORTH_A_THREAD)
         with watching():
-            self._run(tasks, total, work, on_result)
+            if count > 1:
+                self._run_on_threads(count, tasks, total, work, on_result)
+            else:  # A scheduler would cost more than reading a small tensor does.
+                done = 0
+                for task in tasks:
+                    if self.progress:
+                        self.progress(done, total)
+                    result = work(task)
+                    if on_result:
+                        on_result(task, result)
+                    done += task.stop - task.start
         if self.progress:
             self.progress(total, total)
 
-    def _run(
+    def _run_on_threads(
         self,
+        count: int,
         tasks: Iterable[Task],
         total: int,
         work: Callable[[Task], Result],
         on_result: Callable[[Task, Result], None] | None,
     ) -> None:
-        count = max(1, min(self.threads, total // _BYTES_WORTH_A_THREAD))
         batch_size = 0 if on_result else min(_BATCH_SIZE, total // (4 * count))
         run = _Scheduler(tasks, work, on_result, count * _RESULTS_WAITING_PER_THREAD, batch_size)
         report = self.progress
