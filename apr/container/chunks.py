@@ -43,7 +43,7 @@ class ChunkFile:
     digests: bool
     encrypted: bool
     key: "FileKey | None"
-    signed: bool  # itself, or through its head
+    signed: bool  # the file is signed, or is a shard of a signed head
     check_crc: bool
     check_digest: bool
     cache: ChunkCache = field(default_factory=ChunkCache)

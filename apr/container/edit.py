@@ -42,7 +42,7 @@ def edit_streamed(
             raise DecryptionError("it is encrypted, and changing it needs its password or identity")
         if header_block.signature:
             require_signature_choice(signer, drop_signature)
-            # Or a new signature would vouch for an alteration.
+            # Never sign a file that was altered after signing.
             header_block.signature.check(header_block.raw)
         mapping = header_block.metadata
         if metadata is not None:

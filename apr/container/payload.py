@@ -84,7 +84,7 @@ class PayloadWriter:
             for start in range(0, data.size, entry.chunk):
                 stop = min(data.size, start + entry.chunk)
                 chunk = _Chunk(entry, data, self.chunk_count, offset if placed else None)
-                self.chunk_count += 1  # A number is a nonce, so it is spent even if its chunk fails.
+                self.chunk_count += 1  # A chunk's number is its nonce, so it is never reused.
                 offset += stop - start + tag
                 yield Task(chunk, start, stop)
 

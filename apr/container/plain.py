@@ -192,7 +192,7 @@ def edit_plain(
         file.checksum.check(Job(access.job.threads))
         if file.signed:
             require_signature_choice(signer, drop_signature)
-            file.check_signature(access.keys)  # Or a new signature would vouch for an alteration.
+            file.check_signature(access.keys)  # Never sign a file that was altered after signing.
         parts = _assemble(file.header, metadata or file.metadata(), file.stored(), signer)
         with AtomicFile(output, sync=True) as sink:
             write_parts(parts, sink, access.job, end_with_crc=True)

@@ -34,7 +34,7 @@ _HEADS = dict(
 
 
 class Entry(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
-    """The keys that are set tell its kind."""
+    """A tensor, an alias or an attached file, depending on which fields are set."""
 
     name: str | None = None
     alias: str | None = None

@@ -67,7 +67,7 @@ class FileChecksum:
         self._pending = False
 
     def __getstate__(self) -> dict[str, Any]:
-        self.require()  # here, and not once by each worker
+        self.require()  # Check the CRC32 before pickling, so that no worker has to.
         return {"storage": self.storage, "_threads": self._threads, "_pending": False}
 
 

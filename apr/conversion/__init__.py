@@ -1,1 +1,1 @@
-"""From a source to a file: choosing types, the targets, shards, the Writer, and comparing models."""
+"""From a source to a file: the stages in order, the destination, the Writer and the report."""

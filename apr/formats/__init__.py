@@ -1,1 +1,1 @@
-"""The formats other than APRN, and telling all of them apart by their content."""
+"""The formats other than APRN, and detecting any format by its content."""

@@ -25,7 +25,8 @@ def open_source(origin: Origin, access: Access) -> Source:
             from apr.formats.huggingface.hub import fetch
 
             with located(path):
-                is_apr = path.rstrip("/").endswith(".apr")  # Or it would be refused after the download.
+                # Only an .apr file can be signed or encrypted: refuse others before the download.
+                is_apr = path.rstrip("/").endswith(".apr")
                 access.keys.check_protection(signed=is_apr, encrypted=is_apr)
                 path, name, notes = fetch(path)
         if os.path.isdir(path):

@@ -29,7 +29,7 @@ def assign(mapping: dict[str, Any], path: str, value: object) -> None:
             raise ValueError(f"{head} is not a map, so it has no {path}")
         if head == "model_card" and path.count(".") > 1:
             group = path.split(".")[1]
-            if group in ("training_data", "hyperparameters", "metrics"):  # A card leaves out empty ones.
+            if group in ("training_data", "hyperparameters", "metrics"):  # absent from the map if empty
                 mapping[head].setdefault(group, {})
         place = _descend(mapping, path)
     inner, key = place

@@ -50,12 +50,12 @@ def split_front_matter(text: str) -> tuple[dict[str, Any], str]:
         return {}, text
     try:
         _check_limits(block[1])
-        front = yaml.load(block[1], _Loader)
+        fields = yaml.load(block[1], _Loader)
     except (yaml.YAMLError, ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise FormatError(f"the front matter is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(front, dict | None):
-        raise FormatError(f"the front matter must be a map, found {type(front).__name__}")
-    return check_stored(front or {}, ""), text[block.end() :]
+    if not isinstance(fields, dict | None):
+        raise FormatError(f"the front matter must be a map, found {type(fields).__name__}")
+    return check_stored(fields or {}, ""), text[block.end() :]
 
 
 def _check_limits(source: str) -> None:
@@ -94,7 +94,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-def join_front_matter(front: dict[str, Any], body: str) -> str:
+def join_front_matter(fields: dict[str, Any], body: str) -> str:
     """A Markdown file with this front matter."""
-    source = yaml.dump(front, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_METADATA_SIZE)
+    source = yaml.dump(fields, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_METADATA_SIZE)
     return f"---\n{source}---\n\n{body}\n"

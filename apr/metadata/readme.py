@@ -20,34 +20,34 @@ _TITLE = re.compile(r"# (.+)")
 
 def write_readme(card: dict[str, Any]) -> str:
     """The README for a card's map."""
-    front = {key: value for key, value in card.items() if (key, value) not in _UNSET.items()}
-    name, description = front.pop("name"), front.pop("description", "")
+    fields = {key: value for key, value in card.items() if (key, value) not in _UNSET.items()}
+    name, description = fields.pop("name"), fields.pop("description", "")
     title = " ".join(name.split()) or "Model"
     if title != name:
-        front["name"] = name
-    metrics = front.pop("metrics", {})
-    if metrics != _read_index(front.get(_INDEX)):
-        front[_INDEX] = _write_index(card, metrics)
-    if (license_id := front.get("license", "")) != license_id.lower():
-        front |= {"license": license_id.lower(), _SPDX: license_id}
-    if isinstance(front.get(CARD_CLASHES), dict):
-        front = front.pop(CARD_CLASHES) | front
-    return join_front_matter(front, f"# {title}\n\n{description}".rstrip())
+        fields["name"] = name
+    metrics = fields.pop("metrics", {})
+    if metrics != _read_index(fields.get(_INDEX)):
+        fields[_INDEX] = _write_index(card, metrics)
+    if (license_id := fields.get("license", "")) != license_id.lower():
+        fields |= {"license": license_id.lower(), _SPDX: license_id}
+    if isinstance(fields.get(CARD_CLASHES), dict):
+        fields = fields.pop(CARD_CLASHES) | fields
+    return join_front_matter(fields, f"# {title}\n\n{description}".rstrip())
 
 
 def read_readme(text: str, model_id: str, kind: type) -> dict[str, Any]:
     """The map of a card of class `kind` in a README."""
-    front, body = split_front_matter(text)
+    fields, body = split_front_matter(text)
     card: dict[str, Any] = {"model_id": model_id, **_UNSET}
     body = body.strip()
     if title := _TITLE.match(body):
         card["name"], body = title[1].strip(), body[title.end() :].lstrip("\n")
     if body:
         card["description"] = body
-    if isinstance(front.get(_SPDX), str) and front[_SPDX].lower() == front.get("license"):
-        front["license"] = front.pop(_SPDX)
-    clashes = {key: value for key, value in front.items() if _clashes(kind, key, value, has_text=bool(body))}
-    card |= {key: value for key, value in front.items() if key not in clashes}
+    if isinstance(fields.get(_SPDX), str) and fields[_SPDX].lower() == fields.get("license"):
+        fields["license"] = fields.pop(_SPDX)
+    clashes = {key: value for key, value in fields.items() if _clashes(kind, key, value, has_text=bool(body))}
+    card |= {key: value for key, value in fields.items() if key not in clashes}
     if clashes:
         card[CARD_CLASHES] = clashes
     if metrics := _read_index(card.get(_INDEX)):

@@ -67,7 +67,7 @@ def _unwrapped(value: Any) -> Any:
         return str.__str__(value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
-    # Times would come out as bare integers, and objects may hold themselves.
+    # Not datetimes, which tolist turns into bare integers, nor object arrays, which can contain themselves.
     if hasattr(value, "__array_interface__") and getattr(value.dtype, "kind", "O") not in "mMOc":
         unwrapped = value.tolist()
         return float(value) if type(unwrapped) is type(value) else unwrapped

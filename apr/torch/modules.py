@@ -39,14 +39,14 @@ os.register_at_fork(after_in_child=_OpenMpPool.forget)  # GNU OpenMP hangs in a 
 
 
 def _as_numpy(x: torch.Tensor) -> NDArray[Any]:
-    if torch._C._is_tracing():  # It would record the result as a constant.
+    if torch._C._is_tracing():  # The tracer would record the kernel's result as a constant.
         raise RuntimeError("a quantized module cannot be traced: fill the model from apr.torch.load instead")
     array: NDArray[Any] = x.numpy()
     return array
 
 
 def _product(x: torch.Tensor, blocks: QuantizedTensor) -> torch.Tensor:
-    # In NumPy, whose calls take a fraction of the time of torch's.
+    # NumPy prepares the arrays, since its calls have far less overhead than torch's.
     array = _as_numpy(x)
     y = np.empty(product_shape(array.shape, blocks), np.float32)
     if suits_blas(array.size, blocks):  # torch's BLAS, since NumPy's has threads of its own

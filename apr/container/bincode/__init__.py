@@ -46,7 +46,7 @@ def _read_all(codec: Codec, cursor: Cursor, name: str) -> Any:
     try:
         value = codec.read(cursor)
     except MismatchError as mismatch:
-        if mismatch.kind is not ValueError:  # Then the class and the payload may well match.
+        if mismatch.kind is not ValueError:  # The cause is not a class that differs from the payload.
             raise mismatch.kind(f"{mismatch.path(name)}: {mismatch}") from None
         raise FormatError(
             f"the payload does not match {mismatch.path(name)} at byte {cursor.at:,}: {mismatch}; {advice}"

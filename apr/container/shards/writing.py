@@ -175,5 +175,5 @@ def _cost(name: str, tensor: Tensor) -> int:
     entry = _ENTRY_OVERHEAD + len(name.encode()) + 9 * len(tensor.shape)
     if tensor.alias:
         return entry + len(tensor.alias.encode())
-    # A chunk holds whole rows, so it is more than half of the target.
+    # Cutting at whole rows leaves each chunk above half of CHUNK_TARGET, which bounds their number.
     return entry + tensor.data.size + _CHUNK_OVERHEAD * (1 + 2 * tensor.data.size // CHUNK_TARGET)

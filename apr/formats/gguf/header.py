@@ -1,4 +1,4 @@
-"""The front of a GGUF file: its keys, and the list of its tensors."""
+"""The header of a GGUF file: its keys, and the list of its tensors."""
 
 import struct
 from collections.abc import Mapping
@@ -37,15 +37,15 @@ class Contents(NamedTuple):
 
 
 class _Cursor:
-    """Reads a front of unknown length in a few growing steps, since each may be a request to a server."""
+    """Reads a header of unknown length in a few growing steps, since each may be a request to a server."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._front = bytearray()
+        self._header = bytearray()
         self.position = 0
 
     def need(self, stop: int) -> None:
-        have = len(self._front)
+        have = len(self._header)
         if stop <= have:
             return
         self._storage.check_range(0, stop)
@@ -54,13 +54,13 @@ class _Cursor:
             max(stop, _FIRST_READ, have + min(3 * have + 2 * MIB * bool(have), 16 * MIB)),
             MAX_HEADER_BLOCK_SIZE,
         )
-        self._front += self._storage.read(have, min(stop, self._storage.size) - have)
+        self._header += self._storage.read(have, min(stop, self._storage.size) - have)
 
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
         self.need(self.position)
-        with memoryview(self._front) as front:
-            return bytes(front[start : self.position])
+        with memoryview(self._header) as header:
+            return bytes(header[start : self.position])
 
     def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
         return layout.unpack(self.take(layout.size))
@@ -89,14 +89,14 @@ class _Cursor:
         return Value(kind, length, self.take(size))
 
     def _size_of_strings(self, count: int) -> int:
-        front, position, length_at = self._front, self.position, LENGTH.unpack_from
+        header, position, length_at = self._header, self.position, LENGTH.unpack_from
         self.need(position + count * LENGTH.size)
         for _ in range(count):
             try:
-                position += 8 + length_at(front, position)[0]
+                position += 8 + length_at(header, position)[0]
             except (struct.error, OverflowError):
                 self.need(position + 8)
-                position += 8 + length_at(front, position)[0]
+                position += 8 + length_at(header, position)[0]
         return position - self.position
 
 
@@ -187,26 +187,26 @@ def alignment_of(keys: Keys) -> int:
 
 
 def lay_out(keys: Keys, tensors: Mapping[str, Tensor]) -> list[bytes | Data]:
-    """A whole file: the front, and then each tensor and its padding."""
+    """A whole file: the header, and then each tensor and its padding."""
     alignment = alignment_of(keys)
-    front = [_START.pack(MAGIC, _VERSION, len(tensors), len(keys))]
+    header = [_START.pack(MAGIC, _VERSION, len(tensors), len(keys))]
     for name, value in keys.items():
-        front += pack_strings([name]), value.pack()
+        header += pack_strings([name]), value.pack()
     body: list[bytes | Data] = []
     offset = 0
     for name, tensor in tensors.items():
         rank, padding = len(tensor.shape), -tensor.data.size % alignment
-        front += pack_strings([name]), struct.pack(f"<I{rank}Q", rank, *tensor.shape[::-1])
-        front.append(_PLACE.pack(GGML_TYPES[tensor.dtype].ggml_id, offset))
+        header += pack_strings([name]), struct.pack(f"<I{rank}Q", rank, *tensor.shape[::-1])
+        header.append(_PLACE.pack(GGML_TYPES[tensor.dtype].ggml_id, offset))
         body += (tensor.data, bytes(padding)) if padding else (tensor.data,)
         offset += tensor.data.size + padding
-    size = sum(map(len, front))
+    size = sum(map(len, header))
     check_limit("the size of its keys and tensor list", size, MAX_HEADER_BLOCK_SIZE)
-    return [b"".join([*front, bytes(-size % alignment)]), *body]
+    return [b"".join([*header, bytes(-size % alignment)]), *body]
 
 
 def pack_keys(keys: Keys) -> bytes:
     """The bytes of a GGUF_KEYS_FILE."""
-    (front,) = lay_out(keys, {})
-    assert isinstance(front, bytes)
-    return front
+    (header,) = lay_out(keys, {})
+    assert isinstance(header, bytes)
+    return header

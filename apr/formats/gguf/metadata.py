@@ -68,7 +68,7 @@ def retyped(metadata: Metadata) -> Metadata:
 def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
     """The keys with what the metadata adds or changes. A changed key keeps its type where it can."""
     rest = metadata.to_dict()
-    # The stamps describe a file, not the model. Without them, equal models give equal GGUF files.
+    # The date and the writer's version are left out, so that equal models give equal GGUF files.
     rest.pop("aprender_version", None)
     if rest.get("model_card", {}).get("created_at") == as_iso(rest.pop("created_at", "")) != "":
         rest["model_card"]["created_at"] = ""
@@ -91,7 +91,7 @@ def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
         if _can_be_key(name) and new:
             result[name] = new
         else:
-            result.pop(name, None)  # Or llama.cpp would go on reading the old value.
+            result.pop(name, None)  # Otherwise llama.cpp would read the old value.
     # A new key that would not come back in `custom` goes with the values that no key can hold.
     for name in result.keys() - keys.keys() - set(_small(result)):
         del result[name]

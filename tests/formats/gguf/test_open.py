@@ -191,7 +191,7 @@ def entry(name, offset, length=8, number=0):
         (1, 0, entry(b"a", 0, 8, 99), apr.UnsupportedError, "'a'.*number 99"),
     ],
 )
-def test_malformed_fronts(tensors, keys, body, error, message):
+def test_malformed_headers(tensors, keys, body, error, message):
     with pytest.raises(error, match=message):
         apr.open(io.BytesIO(b"GGUF" + struct.pack("<IQQ", 3, tensors, keys) + body + bytes(256)))
 
@@ -205,8 +205,10 @@ def test_a_large_vocabulary_takes_few_reads(tmp_path):
             return super().read(size)
 
     tokens = b"".join(named(b"token %d" % number) for number in range(200_000))
-    front = b"GGUF" + struct.pack("<IQQ", 3, 1, 1) + named(b"k") + struct.pack("<IIQ", 9, 8, 200_000) + tokens
-    file = Counting(front + entry(b"w", 0, 8 << 20) + bytes(33 << 20))
+    header = (
+        b"GGUF" + struct.pack("<IQQ", 3, 1, 1) + named(b"k") + struct.pack("<IIQ", 9, 8, 200_000) + tokens
+    )
+    file = Counting(header + entry(b"w", 0, 8 << 20) + bytes(33 << 20))
     assert apr.inspect(file).tensors[0].shape == (8 << 20,)
     assert len([size for size in file.sizes if size]) <= 5
     assert sum(file.sizes) < 16 << 20
@@ -252,10 +254,10 @@ class TestSplitFiles:
 def test_keys_too_large_for_metadata_survive_a_trip_through_apr(tmp_path, count):
     """Some files hold a whole tokenizer.json as one string."""
     value = struct.pack("<I", 8) + named(b"x" * ((17 << 20) // count))
-    front = b"GGUF" + struct.pack("<IQQ", 3, 0, count + 1)
-    front += b"".join(named(b"big.%d" % number) + value for number in range(count))
-    front += named(b"small") + struct.pack("<II", 4, 7)
-    (tmp_path / "m.gguf").write_bytes(front + bytes(-len(front) % 32))
+    header = b"GGUF" + struct.pack("<IQQ", 3, 0, count + 1)
+    header += b"".join(named(b"big.%d" % number) + value for number in range(count))
+    header += named(b"small") + struct.pack("<II", 4, 7)
+    (tmp_path / "m.gguf").write_bytes(header + bytes(-len(header) % 32))
     apr.convert(tmp_path / "m.gguf", tmp_path / "m.apr")
     apr.convert(tmp_path / "m.apr", tmp_path / "back.gguf")
     assert apr.inspect(tmp_path / "m.apr").metadata.custom["small"] == 7
