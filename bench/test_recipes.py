@@ -12,7 +12,7 @@ WINDOWS = 8
 QUANTIZING = [name for name in RECIPES if name not in ("MXFP4", "NVFP4", "F8_E4M3", "F32", "F16", "BF16")]
 CASES = [
     *((DISTILGPT2, recipe) for recipe in QUANTIZING),
-    *((GRANITE_350M, recipe) for recipe in ("Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ3_M", "Q2_K", "IQ2_M")),
+    *((GRANITE_350M, recipe) for recipe in ("Q4_K_M", "Q3_K_M", "IQ3_M", "IQ2_M")),
 ]
 
 

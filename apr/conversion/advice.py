@@ -32,7 +32,8 @@ def check_importance(
     ]
     if not lacking:
         return []
-    problem = f"{plan[lacking[0]].dtype} loses too much without an importance matrix"
+    types = " and ".join(sorted({plan[name].dtype for name in lacking}))
+    problem = f"quantizing to {types} loses too much without an importance matrix"
     if not (source.hyperparameters and policy.by_role):
         return [f"{problem}, and there is none for {some_of(lacking)}"]
     if importance:

@@ -93,7 +93,7 @@ def test_each_alternative_gets_a_glob_of_its_own(tmp_path, pattern):
 @pytest.mark.parametrize("destination", ["m.gguf", "m.apr"])
 def test_the_lowest_types_demand_importance(tmp_path, destination):
     folder = write_folder(tmp_path / "model", *decoder(width=256, inner=256))
-    with pytest.raises(apr.QuantizationError, match=r"Q2_K .*importance matrix.*llama-imatrix.*--imatrix"):
+    with pytest.raises(apr.QuantizationError, match=r"to Q2_K .*importance matrix.*llama-imatrix.*--imatrix"):
         apr.convert(folder, tmp_path / destination, quantize="q2_k_s")
     partial = write_imatrix(tmp_path / "imatrix.gguf", {"blk.0.ffn_up.weight": (np.ones(256), [1])})
     with pytest.raises(apr.QuantizationError, match="has no entry for"):
