@@ -13,12 +13,12 @@ from bench.goals import GOALS
 
 ROOT = Path(__file__).parent.parent
 HEADLINES = (
+    "job-IQ3_M",
+    "job-IQ2_M",
+    "job-folder-granite",
     "quantize-Q4_K",
-    "job-folder-smollm",
     "job-gguf",
-    "job-q4_0",
     "verify-signed",
-    "load-mmap",
     "load",
 )
 HUGE_MODEL = 400e9
@@ -69,6 +69,11 @@ def setup(best, *_):
 def goals(*runs):
     best, rows = runs[0], []
     for key, goal in GOALS.items():
+        if not all(key in run.goals for run in runs):
+            rows.append(
+                [goal.title, goal.peer, f"{goal.goal:.3g}", "not measured", *[""] * (2 * len(runs) + 1)]
+            )
+            continue
         result = best.goals[key]
         speed = rate(result["bytes_per_second"]) if "bytes_per_second" in result else ""
         limit = f"{rate(best.limits[goal.limit])} {goal.limit}" if goal.limit else ""

@@ -106,3 +106,37 @@ def planned_types(source, recipe, **options):
     log = "".join(pieces)
     rows = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .* type = +(\w+), size.*?(?:\((\w+)\))?$", log, re.MULTILINE)
     return {name: (new or old).upper() for name, old, new in rows}, "will require an imatrix" in log
+
+
+class _Description(ctypes.Structure):
+    _fields_ = (("architecture", ctypes.c_char_p), ("sizes", ctypes.c_uint32 * 8))
+
+
+class _Memory(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_size_t), ("buffer", ctypes.c_void_p), ("no_data", ctypes.c_bool))
+
+
+def quantizable(architecture, names):
+    """The matrices that llama-quantize would quantize. Its C++ interface for tests needs no file."""
+    import llama_cpp
+
+    def call(function, *arguments, result=ctypes.c_void_p):
+        prototype = ctypes.CFUNCTYPE(result, *map(type, arguments))
+        return result(prototype((function, llama_cpp.llama_cpp._lib))(*arguments))
+
+    description = _Description(architecture.encode(), (1,) * 8)
+    options = llama_cpp.llama_model_quantize_default_params()
+    model = call("_Z31llama_quant_model_from_metadataPK22llama_quant_model_desc", ctypes.pointer(description))
+    state = call(
+        "_Z16llama_quant_initPK11llama_modelPK27llama_model_quantize_params", model, ctypes.pointer(options)
+    )
+    context = call("ggml_init", _Memory(1 << 16, None, True))
+    matrix = call("ggml_new_tensor_2d", context, ctypes.c_int(_F32), ctypes.c_int64(256), ctypes.c_int64(2))
+    allows = "_Z38llama_quant_tensor_allows_quantizationPK19quantize_state_implPK11ggml_tensor"
+    return [
+        name
+        for name in names
+        if call(
+            allows, state, call("ggml_set_name", matrix, ctypes.c_char_p(name.encode())), result=ctypes.c_bool
+        )
+    ]

@@ -20,6 +20,7 @@ from apr.architectures.keys import (
     WIDTH,
     Setting,
 )
+from apr.architectures.pooling import POOLING, read_pooling
 from apr.architectures.rope import DIVISORS, Rope, export_rope, restore_rope
 from apr.architectures.rule import Bias, OneOf, Rule, Rules, chosen, under, weight
 from apr.errors import FormatError, UnsupportedError
@@ -175,6 +176,8 @@ class Decoder(Architecture):
         keys = super().keys(config, files)
         if HEAD in keys:
             keys.setdefault(VALUE_HEAD, keys[HEAD])
+        if pooling := read_pooling(files, self.notes):  # A decoder may be trained to embed texts.
+            keys[POOLING] = pooling
         return self.more_keys(keys, config) | (self.rope_keys(config) if self.rope_kinds else {})
 
     def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:

@@ -140,7 +140,8 @@ def _without_left_out(tensors: Tensors, architecture: Architecture) -> Tensors:
     for pattern, description in architecture.left_out().items():
         if names := dict.fromkeys(filter(re.compile(pattern).fullmatch, tensors)):
             example = tensors[next(iter(names))].origins[0]
-            architecture.notes.append(f"left out {len(names)} tensors {description}, such as {example!r}")
+            count = f"{len(names):,} tensors" if len(names) > 1 else "1 tensor"
+            architecture.notes.append(f"left out {count} {description}, such as {example!r}")
             tensors = {name: tensor for name, tensor in tensors.items() if name not in names}
     for tensor in tensors.values():
         dtype = GGML_TYPES.get(tensor.dtype)

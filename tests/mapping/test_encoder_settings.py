@@ -1,5 +1,6 @@
 """What the export of an encoder or a projector follows, reports and refuses."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -56,6 +57,11 @@ def test_pooling_in_the_old_form_and_the_new(export, pooling, number):
 def test_modules_that_llama_cpp_cannot_run(export, files, message):
     with pytest.raises(apr.AprError, match=message):
         export(*bert(), FILES | files)
+
+
+def test_a_decoder_that_embeds_texts_keeps_its_pooling(export):
+    files = pooling_files({"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}, "Normalize")
+    assert export(*decoder("qwen3"), files)["qwen3.pooling_type"] == gguf.PoolingType.LAST
 
 
 def test_what_sentence_transformers_does_to_a_text_is_reported(export):

@@ -6,8 +6,11 @@ import pytest
 
 from apr.conversion.convert import convert_source
 from apr.formats.opening import open_source
+from apr.mapping.gguf_roles import with_role
 from apr.planning.recipes import RECIPES
+from apr.tensors.data import in_memory
 from apr.tensors.options import Access
+from apr.tensors.source import Tensor
 from tests import llamacpp
 from tests.tiny import write_imatrix
 
@@ -126,3 +129,40 @@ def test_every_recipe_gives_the_same_types_and_demands_importance_alike(tmp_path
             report = convert_source(source, "out.gguf", "gguf", options, dry_run=True)
             assert {row.name: row.dtype for row in report.tensors} == types, options
             assert any("llama-imatrix" in warning for warning in report.warnings) == demands, options
+
+
+OWN_RULES = (
+    "glm5-next inkling2 inkling2_loop kimi-k31 limite metis16 vllm-decision2 xing4_0 zaya1 muse-spark llama"
+)
+RARE = [
+    "ssm_g_b",
+    "attn_kv_a_mqa",
+    "attn_v_b",
+    "indexer.attn_k",
+    "indexer.attn_q_b",
+    "indexer_compressor_ape",
+    "attn_ve_gate",
+    "k_conv",
+    "attn_clip",
+    "attn_rel_bias",
+    "loop_gate",
+    "cca_conv_grp",
+    "attn_pass_lora",
+    "ffn_exp_embd",
+    "ffn_gate_tid2eid",
+    "time_mix_g3",
+]
+
+
+@pytest.mark.parametrize("architecture", OWN_RULES.split())
+def test_architectures_with_rules_of_their_own_leave_the_same_tensors(architecture):
+    names = [
+        *(f"blk.0.{name}" for name in (*DENSE, *ODD, *RARE)),
+        *OUTSIDE_LAYERS,
+        "depth_mem_in",
+        "stream_embd",
+    ]
+    names = [f"{name}.weight" for name in names]
+    matrix = Tensor("F32", (2, 256), in_memory(b""))
+    ours = [name for name in names if with_role(matrix, name, architecture).role.quantizable]
+    assert ours == llamacpp.quantizable(architecture, names)
