@@ -17,6 +17,7 @@ from apr.tensors.target import Storable
 
 LEFT_BY_RECIPE = "the recipe leaves it, as llama-quantize does"
 _KEPT = "kept as asked"
+_NEEDED_AS_FLOATS = "llama.cpp needs it as floats"
 _SHORTEST_BLOCK = 32
 
 
@@ -70,8 +71,11 @@ def plan_types(source: Source, policy: Policy, storable: Storable) -> Plan:
 def _for_target(
     name: str, tensor: Tensor, choice: Choice, policy: Policy, storable: Storable, overridden: bool
 ) -> Choice:
-    if storable.small_tensors and tensor.role is Role.ELEMENTWISE and _quantizes(tensor, choice.dtype):
-        choice = Choice(tensor.dtype, "llama.cpp needs it as floats", choice.dtype)
+    if storable.small_tensors and tensor.role is Role.ELEMENTWISE:
+        if _quantizes(tensor, choice.dtype):
+            choice = Choice(tensor.dtype, _NEEDED_AS_FLOATS, choice.dtype)
+        if storable.small_tensors != KEEP and choice.dtype in DTYPES and DTYPES[choice.dtype].quantized:
+            choice = Choice("F32", _NEEDED_AS_FLOATS)  # It was quantized earlier, for an .apr file.
     if policy.strict and choice.wanted:
         raise QuantizationError(
             f"tensor {name!r} would be {choice.dtype}, since {choice.reason}; "

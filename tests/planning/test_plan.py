@@ -31,6 +31,10 @@ def test_what_llama_cpp_needs_as_floats_stays_so(tmp_path, architecture, name, s
         ("F32", "llama.cpp needs it as floats"),
         ("Q8_0", None),
     ]
+    apr.convert(source, tmp_path / "all.apr", tensor_types={"*": "q8_0"})
+    report = apr.convert(tmp_path / "all.apr", tmp_path / "out.gguf")
+    assert [row.dtype for row in report.tensors] == ["F32", "Q8_0"]
+    assert np.allclose(apr.load(tmp_path / "out.gguf")[name], 1, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -133,3 +137,9 @@ def test_the_callers_keys_override_any_other(tmp_path, run):
     for wrong in ("64", 1.5, -1):
         with pytest.raises(apr.FormatError, match=r"llama\.context_length.*u32"):
             apr.convert(folder, tmp_path / "m.gguf", metadata={"llama.context_length": wrong})
+
+
+@pytest.mark.parametrize("destination", ["m.safetensors", "m/"])
+def test_a_floating_recipe_for_a_format_without_recipes_points_to_dtype(tmp_path, destination):
+    with pytest.raises(ValueError, match="use --dtype bf16"):
+        apr.save({"w": np.ones((2, 32), np.float32)}, f"{tmp_path}/{destination}", quantize="bf16")
