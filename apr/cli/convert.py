@@ -147,8 +147,9 @@ def convert(
 
 def _in_the_way(destination: str, *, sharded: bool) -> str | None:
     if os.path.isdir(destination):
-        # What a killed writer left behind is removed by the next one.
-        return None if all(map(is_temporary, os.listdir(destination))) else destination
+        # Neither what a killed writer left behind nor macOS's own files make a folder taken.
+        names = (name for name in os.listdir(destination) if not name.startswith(("._", ".DS_Store")))
+        return None if all(map(is_temporary, names)) else destination
     if os.path.lexists(destination):
         return destination
     folder, name = os.path.split(destination)

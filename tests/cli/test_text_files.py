@@ -56,3 +56,12 @@ def test_a_password_or_a_card_in_another_encoding_is_named(run, text, encoding):
         message = run(*arguments.split(), code=code).stderr
         assert message.startswith("apr: file: ")
         assert "not UTF-8" in message
+
+
+def test_a_folder_with_only_the_files_of_macos_counts_as_empty(run):
+    Path("out").mkdir()
+    for name in (".DS_Store", "._model.safetensors"):
+        Path("out", name).write_bytes(b"\0\5\x16\7")
+    run("convert", "m.apr", "out/")
+    assert list(apr.load("out")) == ["w"]
+    assert "--force" in run("convert", "m.apr", "out/", code=2).stderr
