@@ -47,12 +47,12 @@ def provenance_keys(source: Source, files: Files, tensors: Mapping[str, Tensor],
     origin = card.model_id if card else folder or name
     # Opening a folder names the model after it. Any other name is one that somebody chose.
     chosen = name not in (origin, folder) or (not card and not folder and " " in name)
-    front = _front_matter(card, files.read(_README) if _README in files.paths else b"") if card else {}
-    values = _values(front, _model_ids(origin, files.json(CONFIG, dict[str, Any])), tensors)
+    front_matter = _front_matter(card, files.read(_README) if _README in files.paths else b"") if card else {}
+    values = _values(front_matter, _model_ids(origin, files.json(CONFIG, dict[str, Any])), tensors)
     if name and (chosen or split_id(name)[0]):  # The Hub's owner/name stays as it is too.
         values["name"] = name
     for key in _PARENTS:
-        if len(_listed(_first(front, _PARENTS[key]))) > _MOST_PARENTS:
+        if len(_listed(_first(front_matter, _PARENTS[key]))) > _MOST_PARENTS:
             notes.append(f"{_PREFIX}{key} lists only the first {_MOST_PARENTS:,} that the card names")
     return {
         _PREFIX + key: typed(Kind.U32 if isinstance(value, int) else Kind.STRING, value)
@@ -92,15 +92,15 @@ def restored_card(keys: Keys, source: Source) -> ModelCard | None:
 
 def _front_matter(card: ModelCard, readme: bytes) -> dict[str, Any]:
     """A card's name and description are usually the README's title and text, which are not front matter."""
-    front = card.to_dict()
+    front_matter = card.to_dict()
     head = readme.partition(b"\n---")[0] if readme.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"---") else b""
     for field in ("name", "description"):
         if f"\n{field}:".encode() not in head:
-            front.pop(field, None)
-    if front.get("version") == ModelCard(model_id="").version:
-        del front["version"]
-    clashes = front.pop(CARD_CLASHES, None)
-    return front | (clashes if isinstance(clashes, dict) else {})
+            front_matter.pop(field, None)
+    if front_matter.get("version") == ModelCard(model_id="").version:
+        del front_matter["version"]
+    clashes = front_matter.pop(CARD_CLASHES, None)
+    return front_matter | (clashes if isinstance(clashes, dict) else {})
 
 
 def _model_ids(origin: str, config: Mapping[str, Any]) -> list[str]:
@@ -114,22 +114,26 @@ def _model_ids(origin: str, config: Mapping[str, Any]) -> list[str]:
     return [name for name in names if name.strip("./") and not _CHECKPOINT.search(name)][:1]
 
 
-def _values(front: Mapping[str, Any], model_ids: list[str], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def _values(
+    front_matter: Mapping[str, Any], model_ids: list[str], tensors: Mapping[str, Tensor]
+) -> dict[str, Any]:
     weights = sum(tensor.elements for tensor in tensors.values())
     values: dict[str, Any] = {"size_label": _size_label(tensors)}
     for model_id in reversed(model_ids):
         values |= name_keys(model_id, weights)
     for key, names in _TEXTS.items():
-        if text := ",".join(_texts(_first(front, names))):
+        if text := ",".join(_texts(_first(front_matter, names))):
             values[key] = text
     for key, names in _PARENTS.items():
-        if any(name in front for name in names):
-            listed = [item for item in _listed(_first(front, names)) if isinstance(item, dict) or _text(item)]
+        if any(name in front_matter for name in names):
+            listed = [
+                item for item in _listed(_first(front_matter, names)) if isinstance(item, dict) or _text(item)
+            ]
             values[f"{key}.count"] = min(len(listed), _MOST_PARENTS)
             for index, item in enumerate(listed[:_MOST_PARENTS]):
                 values |= {f"{key}.{index}.{name}": text for name, text in _parent(item, weights).items()}
     for key, names in _LISTS.items():
-        if texts := [text for name in names for text in _texts(front.get(name))]:
+        if texts := [text for name in names for text in _texts(front_matter.get(name))]:
             values[key] = texts
     return values
 
@@ -168,8 +172,8 @@ def _parents_in(values: Mapping[str, Any], key: str) -> list[dict[str, str]]:
     return [parent for parent in found if parent]
 
 
-def _first(front: Mapping[str, Any], names: tuple[str, ...]) -> Any:
-    return next((front[name] for name in names if front.get(name) is not None), None)
+def _first(front_matter: Mapping[str, Any], names: tuple[str, ...]) -> Any:
+    return next((front_matter[name] for name in names if front_matter.get(name) is not None), None)
 
 
 def _listed(value: Any) -> list[Any]:
