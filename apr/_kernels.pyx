@@ -62,6 +62,8 @@ cdef extern from "apr.h" nogil:
     uint32_t apr_crc32_combine(uint32_t crc_a, uint32_t crc_b, uint64_t size_b)
     void apr_split_planes(const void *src, void *dst, size_t words, size_t width, bint rotate)
     void apr_join_planes(const void *src, void *dst, size_t words, size_t width, bint rotate)
+    void apr_add_product(void *dst, const void *left, const void *right, size_t rows, size_t rank,
+                         size_t columns, float scale)
     void apr_transpose(const void *src, size_t src_stride, void *dst, size_t rows, size_t columns,
                        size_t item_size)
 
@@ -260,6 +262,20 @@ def split_planes(src, dst, width, rotate):
 def join_planes(src, dst, width, rotate):
     """Undo `split_planes`."""
     move_planes(src, dst, width, rotate, False)
+
+
+def add_product(dst, left, right, size_t rank, float scale):
+    """dst += scale * left @ right, for float32 matrices whose inner dimension is `rank`."""
+    cdef Bytes tall = borrow(left), wide = borrow(right)
+    if not rank or tall.size % 4 or wide.size % 4 or tall.size // 4 % rank or wide.size // 4 % rank:
+        raise ValueError(f"{tall.size} and {wide.size} bytes are not float32 matrices of rank {rank}")
+    cdef size_t rows = tall.size // 4 // rank, columns = wide.size // 4 // rank
+    size = 4 * <object>rows * columns
+    borrow_output(dst, size, tall)
+    cdef Bytes target = borrow_output(dst, size, wide)
+    if target.size:
+        with nogil:
+            apr_add_product(target.start, tall.start, wide.start, rows, rank, columns, scale)
 
 
 def transpose(src, dst, rows, columns, item_size, first, count):

@@ -87,4 +87,8 @@ void apr_join_planes(const void *src, void *dst, size_t words, size_t width, boo
 void apr_transpose(const void *src, size_t src_stride, void *dst, size_t rows, size_t columns,
                    size_t item_size);
 
+/* dst[rows][columns] += scale * left[rows][rank] * right[rank][columns], all float32 and of any alignment. */
+void apr_add_product(void *dst, const void *left, const void *right, size_t rows, size_t rank, size_t columns,
+                     float scale);
+
 #endif

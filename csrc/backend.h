@@ -10,6 +10,8 @@ typedef bool apr_run_kernel(const apr_run *run);
 typedef void apr_plane_kernel(const uint8_t *src, uint8_t *dst, size_t words, size_t width, bool rotate);
 typedef void apr_transpose_kernel(const uint8_t *src, size_t src_stride, uint8_t *dst, size_t rows,
                                   size_t columns, size_t item_size);
+typedef void apr_add_product_kernel(uint8_t *dst, const uint8_t *left, const uint8_t *right, size_t rows,
+                                    size_t rank, size_t columns, float scale);
 
 /* One type's kernels on one backend. */
 typedef struct {
@@ -34,6 +36,7 @@ typedef struct {
     apr_plane_kernel *split_planes, *join_planes;
     apr_transpose_kernel *transpose;
     apr_product_kernel *multiply_decoded; /* for any type, through its `decode` */
+    apr_add_product_kernel *add_product;
 } apr_backend;
 
 extern const apr_backend apr_scalar, apr_avx2, apr_avx512, apr_neon;

@@ -112,3 +112,8 @@ void apr_transpose(const void *src, size_t src_stride, void *dst, size_t rows, s
                    size_t item_size) {
     apr_active_backend()->transpose(src, src_stride, dst, rows, columns, item_size);
 }
+
+void apr_add_product(void *dst, const void *left, const void *right, size_t rows, size_t rank, size_t columns,
+                     float scale) {
+    apr_active_backend()->add_product(dst, left, right, rows, rank, columns, scale);
+}

@@ -14,6 +14,8 @@
 #define BYTE_KERNEL(name) apr_scalar_##name
 #endif
 
+apr_add_product_kernel JOIN(apr_add_product_, BACKEND);
+
 const apr_backend THIS_BACKEND = {
     .name = NAME_OF(BACKEND),
     .types = {APR_TYPES(KERNELS_ROW)},
@@ -21,4 +23,5 @@ const apr_backend THIS_BACKEND = {
     .join_planes = BYTE_KERNEL(join_planes),
     .transpose = BYTE_KERNEL(transpose),
     .multiply_decoded = multiply_decoded,
+    .add_product = JOIN(apr_add_product_, BACKEND),
 };
