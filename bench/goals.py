@@ -122,3 +122,4 @@ GOALS["job-folder-granite"] = Goal(
     "Granite 1B experts, folder to Q4_K_M GGUF", "converter and llama-quantize", 15, 10
 )
 GOALS["job-folder-smollm"] = Goal("SmolLM2-360M, folder to Q4_K_M GGUF", "converter and llama-quantize", 8)
+GOALS["job-lora"] = Goal("SmolLM2-360M and a LoRA to Q4_K_M GGUF", "peft, converter and llama-quantize", 10)

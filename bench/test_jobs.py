@@ -1,10 +1,12 @@
 """Whole processes on two threads, beside llama.cpp's tools: how long do they take, in how much memory?"""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import apr
@@ -65,6 +67,7 @@ def job(compare, benchmark, place):
             """Neither side pays for deleting an old output, or for flushing the other's."""
             for path in (ours, place / "between.gguf"):
                 path.unlink(missing_ok=True)
+            shutil.rmtree(place / "merged", ignore_errors=True)
             if (place / "theirs.gguf").exists():
                 expected[:] = quantized_in(place / "theirs.gguf")
                 (place / "theirs.gguf").unlink()
@@ -143,3 +146,42 @@ def test_folder_to_q4_k_m(job, place, key, name):
     ]
     memory = 250 * MIB + LARGEST_TRANSPOSED[name]
     job(key, model_folder(name), "ours.gguf", ["-q", "q4_k_m"], peer, memory=memory, rounds=3)
+
+
+PEFT_MERGE = """
+import sys, peft, torch, transformers
+base, adapter, merged = sys.argv[1:]
+torch.set_num_threads(2)
+model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype="auto")
+peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(merged)
+transformers.AutoTokenizer.from_pretrained(base).save_pretrained(merged)
+"""
+
+
+def random_adapter(base, folder, rank=16):
+    """As peft saves a LoRA on every linear layer."""
+    from safetensors.numpy import save_file
+
+    generator, tensors = np.random.default_rng(0), {}
+    for tensor in apr.inspect(base).tensors:
+        if tensor.name.endswith("_proj.weight"):
+            module, (rows, columns) = tensor.name.removesuffix(".weight"), tensor.shape
+            for factor, shape in (("A", (rank, columns)), ("B", (rows, rank))):
+                values = 0.02 * generator.standard_normal(shape, np.float32)
+                tensors[f"base_model.model.{module}.lora_{factor}.weight"] = values
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_lora_to_q4_k_m(job, place):
+    base = model_folder(SMOLLM_360M)
+    adapter = random_adapter(base, place / "adapter")
+    peer = [
+        [sys.executable, "-c", PEFT_MERGE, base, adapter, place / "merged"],
+        llama.convert_command(place / "merged", place / "between.gguf"),
+        llama.quantize_command(place / "between.gguf", place / "theirs.gguf", "Q4_K_M"),
+    ]
+    job("job-lora", base, "ours.gguf", ["-q", "q4_k_m", "--lora", adapter], peer, memory=200 * MIB, rounds=3)

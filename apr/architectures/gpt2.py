@@ -56,5 +56,8 @@ class Gpt2(Decoder):
     def left_out(self) -> dict[str, str]:
         return {r"h\.\d+\.attn\.(masked_)?bias": COMPUTED_BY_LLAMA_CPP}
 
+    def implied(self, key: str) -> int | None:
+        return 4 * self.sizes[WIDTH] if key == INNER else None
+
     def check(self) -> None:
         self.check_heads_fill_width()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, cast
 
@@ -63,6 +63,10 @@ _CONNECT_SECONDS = 10
     multiple=True,
     help="Set a GGUF key, or one of your own. Repeatable.",
 )
+@click.option(
+    "--lora", metavar="ADAPTER[:SCALE]", multiple=True, help="Merge a LoRA adapter's folder. Repeatable."
+)
+@click.option("--base", metavar="SRC", help="If SRC is an adapter: its base, in place of the one it names.")
 @click.option("--mmproj", is_flag=True, help="Write a multimodal model's vision projector, as GGUF.")
 @click.option("--dtype", metavar="T", help="Cast or dequantize to f32, f16 or bf16.")
 @click.option(
@@ -106,6 +110,7 @@ def convert(
     reading: Reading,
     tensor_type: tuple[str, ...],
     settings: tuple[str, ...],
+    lora: tuple[str, ...],
     recipient: tuple[str, ...],
     encrypt: bool,
     new_password_file: str | None,
@@ -126,6 +131,7 @@ def convert(
     options |= {
         "tensor_types": _tensor_types(tensor_type),
         "metadata": dict(map(parse_setting, settings)) or None,
+        "lora": [_adapter(flag) for flag in lora] or None,
         "recipients": recipient or None,
         "sync": not no_sync,
     }
@@ -167,6 +173,15 @@ def _tensor_types(flags: tuple[str, ...]) -> dict[str, str] | None:
             raise ValueError(f"--tensor-type takes GLOB=TYPE, such as 'lm_head.*=q8_0', not {flag!r}")
         types.setdefault(glob, name)
     return types or None
+
+
+def _adapter(flag: str) -> tuple[str, float]:
+    """A colon that no number follows is a part of the name, as in hf://owner/name."""
+    path, _, scale = flag.rpartition(":")
+    with suppress(ValueError):
+        if path and not os.path.exists(flag):
+            return path, float(scale)
+    return flag, 1
 
 
 def _new_password(path: str | None) -> str:

@@ -3,6 +3,7 @@
 import time
 
 from apr.checkpoints.wrappers import unwrap_checkpoint
+from apr.conversion.adapters import apply_adapters, open_adapters
 from apr.conversion.advice import check_importance, warnings_of
 from apr.conversion.describe import describe_model
 from apr.conversion.destination import ModelOutput, removal_notes
@@ -42,14 +43,20 @@ def convert_source(
     check_keywords(options, SaveOptions)
     job, policy = Job(options.get("threads"), options.get("progress")), policy or Policy.of(options)
     target = choose_target(source, kind, destination if isinstance(destination, str) else "<bytes>", options)
-    output = ModelOutput(destination, kind, source, replace) if isinstance(destination, str) else destination
+    adapters = open_adapters(source, target.naming, options, policy)
+    output = (
+        ModelOutput(destination, kind, source, replace, adapters.inputs)
+        if isinstance(destination, str)
+        else destination
+    )
     source.watch()
     policy.check_storable(target.types)
     source = _with_protection_checked(source, target, decrypt="decrypt" in given(options))
     decoded_size, mmproj = _decoded_size(source, target), "mmproj" in given(options)
 
     with located(source.name):
-        described = describe_model(unwrap_checkpoint(source, target.naming), options)
+        adapted = apply_adapters(unwrap_checkpoint(source, target.naming), adapters, policy)
+        described = describe_model(adapted, options)
         described = policy.mark_exact(unpack_for(described, policy))
         mapped = map_tensors(
             described, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast), mmproj=mmproj

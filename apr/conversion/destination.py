@@ -21,7 +21,9 @@ class ModelOutput(Output):
     whole, unless someone else has changed it meanwhile.
     """
 
-    def __init__(self, name: str, kind: str, source: Source, replace: bool = True) -> None:
+    def __init__(
+        self, name: str, kind: str, source: Source, replace: bool = True, inputs: Sequence[Source] = ()
+    ) -> None:
         super().__init__(name, replace=replace)
         self._kind = kind
         files = source.local_files()
@@ -30,6 +32,8 @@ class ModelOutput(Output):
             self.based_on = [file for file in files if file.is_in_place()]
         else:
             self._source_paths = {path for file in files for path in _both_ends(file.path)}
+        for file in (file for other in inputs for file in other.local_files()):  # such as adapters
+            self._source_paths.update(_both_ends(file.path))
 
     def _is_model_of(self, source: Source, files: Sequence[PinnedFile]) -> bool:
         first = files[0].path

@@ -50,6 +50,8 @@ class Writer:
 
     def __init__(self, path: Path, **options: Unpack[SaveOptions]) -> None:
         check_keywords(options, SaveOptions)
+        if given(options) & {"lora", "base"}:
+            raise ValueError("a Writer takes no adapter; merge it with convert, once the model is written")
         quantize = options.get("quantize")
         if quantize is not None and str(quantize).upper() not in DTYPES:
             types = ", ".join(name for name, dtype in DTYPES.items() if dtype.encodable).lower()

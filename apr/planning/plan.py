@@ -60,7 +60,7 @@ def plan_types(source: Source, policy: Policy, storable: Storable) -> Plan:
         if tensor.alias:
             plan[name] = plan[tensor.alias]
             continue
-        overridden = name in overrides
+        overridden, tensor = name in overrides, tensor._replace(dtype=tensor.rounds_to or tensor.dtype)
         choice = _choose(tensor, overrides.get(name) or by_recipe.get(name, main), policy, overridden)
         plan[name] = _for_target(name, tensor, choice, policy, storable, overridden)
     if policy.quantizes:

@@ -24,7 +24,7 @@ KEEP = "keep"
 """In place of a type: the one that the tensor has."""
 
 _PROTECTION = {"sign", "password", "recipients", "decrypt"}
-_TYPES = {"quantize", "tensor_types", "dtype"}
+_TYPES = {"quantize", "tensor_types", "dtype", "lora"}
 _OFF_WHEN_EMPTY = ("decrypt", "exact", "files", "mmproj", "pure", "strict", "tensor_types")
 
 
@@ -41,6 +41,8 @@ class SaveOptions(TypedDict, total=False):
     pure: bool
     strict: bool
     imatrix: Path | None
+    lora: Path | tuple[Path, float] | Iterable[Path | tuple[Path, float]] | None
+    base: Path | None
     mmproj: bool
     dtype: "DTypeLike | None"
     compression: str | Compression | None

@@ -27,6 +27,7 @@ class Tensor(NamedTuple):
     data: Data
     exact: bool = False
     alias: str | None = None
+    rounds_to: str | None = None  # of a tensor computed in F32: its type unless another is asked for
     # The map stage sets the rest.
     origins: tuple[str, ...] = ()  # its names before it was renamed; the caller's globs match these too
     role: Role = Role.MATRIX

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from apr.errors import FormatError, needs_extra, some_of
 from apr.formats.huggingface.folder import ATTACHED
-from apr.formats.huggingface.weights import WEIGHTS, index_of, read_index
+from apr.formats.huggingface.weights import ADAPTER_WEIGHTS, WEIGHTS, index_of, read_index
 from apr.tensors.shards import ShardName, shard_glob, unsharded
 
 _ADDRESS = re.compile(
@@ -21,7 +21,7 @@ _ADDRESS = re.compile(
     r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/\w+/\w+|[^/]+))?(?:/(?P<path>[^/]+(?:/[^/]+)*))?/*"
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_WEIGHTS = (*WEIGHTS, "adapter_model.safetensors", "diffusion_pytorch_model.safetensors")
+_WEIGHTS = (*WEIGHTS, *ADAPTER_WEIGHTS, "diffusion_pytorch_model.safetensors")
 # If one of these is cached, all must be: a tokenizer that lacked the others would silently be another.
 _TOKENIZER = ("tokenizer*.json", "added_tokens.json", "special_tokens_map.json", "chat_template.*")
 
@@ -126,6 +126,15 @@ def fetch(address: str) -> Fetched:
     if path:
         raise FormatError(f"the repository has no file {path!r}, and no folder of that name with weights")
     raise FormatError(f"it has no {' or '.join(WEIGHTS)}; name a file, as in {address}/model.gguf")
+
+
+def fetch_config(address: str) -> str:
+    """Download only a model's config.json, and give the folder that it is in if there is one."""
+    snapshot = _Snapshot(address)
+    path = posixpath.join(snapshot.address.path, "config.json")
+    snapshot.download([glob.escape(path)])
+    snapshot.require([path])
+    return os.path.join(snapshot.root, snapshot.address.path)
 
 
 def _other_parts(root: str, path: str) -> list[str]:

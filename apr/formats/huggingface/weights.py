@@ -16,6 +16,7 @@ from apr.text import refuse_lfs_pointer
 SAFETENSORS = "model.safetensors"
 # In order of preference: a folder often holds the same weights in several forms.
 WEIGHTS = (SAFETENSORS, "pytorch_model.bin")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _INDEX = ".index.json"
 
 
@@ -32,7 +33,7 @@ def find_weights(folder: str, names: Collection[str]) -> tuple[list[str], dict[s
     """The files of weights, and which of them an index expects each tensor in."""
     indexed = {name.removesuffix(_INDEX) for name in names if name.endswith(index_of(".safetensors"))}
     others = indexed or {unsharded(name) for name in names if name.endswith(".safetensors")}
-    for weights in (*WEIGHTS, *(others if len(others) == 1 else ())):
+    for weights in (*WEIGHTS, *(others if len(others) == 1 else ()), *ADAPTER_WEIGHTS):
         if weights in names:
             return [weights], {}
         listed = read_index(folder, index_of(weights)) if index_of(weights) in names else {}

@@ -90,4 +90,5 @@ class Stack(Op):
 def _of_one_type(tensors: Sequence[Tensor], decode: Decode) -> Sequence[Tensor]:
     if all(tensor.dtype == tensors[0].dtype for tensor in tensors):
         return tensors
-    return [decode(tensor) for tensor in tensors]
+    rounds_to = next(filter(None, (tensor.rounds_to for tensor in tensors)), None)
+    return [decode(tensor)._replace(rounds_to=rounds_to) for tensor in tensors]

@@ -1,0 +1,185 @@
+"""Merging adapters into a model that has Hugging Face's names and plain weights.
+
+First the tensors that the adapters hold whole replace the base's. Then each adapter's steps apply, in order.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from apr.checkpoints.lora_adapter import Adapter
+from apr.checkpoints.lora_data import Rows, Step, as_floats, with_steps
+from apr.checkpoints.lora_files import has_vocabulary, tokenizer_files, with_settings, with_tokenizer
+from apr.checkpoints.lora_names import BaseNames, is_embedding, is_output
+from apr.checkpoints.lora_steps import steps_of
+from apr.errors import FormatError, UnsupportedError, located, some_of
+from apr.formats.huggingface.config import CONFIG, Files, Settings
+from apr.tensors.source import Source, Tensor
+
+_OUTPUT = "lm_head.weight"
+
+
+def merge(source: Source, adapters: Sequence[Adapter]) -> Source:
+    """A changed tensor is F32, and `rounds_to` has the base's type. The others are the same objects."""
+    outer = Settings(Files(source.files).json(CONFIG, dict[str, Any]))
+    config = Settings(outer.section("text_config") | outer.values)
+    embedding, output = _tied_pair(source.tensors, config)
+    base = dict(source.tensors)
+    if embedding:  # An adapter is trained on the two as separate modules.
+        base[output] = base[embedding]
+
+    whole = _replacements(base, adapters, embedding, output)
+    shapes = {name: whole.get(name, tensor).shape for name, tensor in base.items()}
+    steps: dict[str, list[Step]] = defaultdict(list)
+    notes = []
+    for adapter in adapters:
+        own = steps_of(adapter, shapes, config.get("model_type"))
+        if embedding in own and output not in own:
+            tying = adapter.config.ensure_weight_tying
+            own[output] = [step for step in own[embedding] if tying or isinstance(step, Rows)]
+        for name in own:
+            steps[name] += own[name]
+        notes.append(_summary(adapter, sum(map(bool, own.values()))))
+
+    settings = _vocabulary_setting(base, shapes)
+    stays_tied = bool(embedding) and _same(
+        *((whole.get(name, base[name]), *steps[name]) for name in (embedding, output))
+    )
+    changed = [
+        name for name in base if (name in whole or steps[name]) and not (stays_tied and name == output)
+    ]
+    tensors = dict(source.tensors)
+    for name in changed:
+        tensors[name] = _merged(base[name], whole.get(name), steps[name], f"{source.name}: tensor {name!r}")
+    if stays_tied and embedding in changed and output in tensors:
+        tensors[output] = tensors[embedding]._replace(alias=embedding)
+        tensors[output] = tensors.pop(output)  # An alias comes after its tensor.
+    elif embedding and not stays_tied:
+        tensors[output] = (tensors[output] if output in changed else base[output])._replace(alias=None)
+        settings["tie_word_embeddings"] = False
+        notes.append(f"the adapter was trained with {output!r} unlike the embeddings, so they are now untied")
+    _release_aliases(tensors)
+
+    if decoded := [name for name in changed if base[name].decodable_type().quantized]:
+        notes.append(f"decoded {len(decoded)} quantized weights to merge into them, so their error stays")
+    files = source.files
+    for adapter in adapters:
+        if taken := tokenizer_files(adapter.source.files):
+            files = with_tokenizer(files, adapter.source.files)
+            notes.append(f"took from {adapter.source.name}: {', '.join(taken)}")
+    if "vocab_size" in settings:
+        notes.append(f"the vocabulary is resized to {settings['vocab_size']:,} tokens")
+        if not any(has_vocabulary(adapter.source.files) for adapter in adapters):
+            notes[-1] += ", but the adapter has no tokenizer, so the base's is kept"
+    return replace(source, tensors=tensors, files=with_settings(files, settings)).noting(*notes)
+
+
+def _tied_pair(tensors: Mapping[str, Tensor], config: Settings) -> tuple[str, str]:
+    """The names of the embedding and of the output that shares its weights, or two empty ones."""
+    names = BaseNames(tensors)
+    found = (names.find(name) for name in ("embed_tokens.weight", "wte.weight"))
+    embedding, output = next(filter(None, found), ""), names.find(_OUTPUT)
+    if not embedding:
+        return "", ""
+    if output is None:
+        return (embedding, _OUTPUT) if config.get("tie_word_embeddings", True) else ("", "")
+    is_alias = (tensors[output].alias or output) == (tensors[embedding].alias or embedding)
+    is_copy = config.get("tie_word_embeddings") and _same(tensors[output], tensors[embedding])
+    return (embedding, output) if is_alias or is_copy else ("", "")
+
+
+def _replacements(
+    base: Mapping[str, Tensor], adapters: Sequence[Adapter], embedding: str, output: str
+) -> dict[str, Tensor]:
+    names, whole = BaseNames(base), dict[str, Tensor]()
+    for adapter in adapters:
+        own = {}
+        for saved_as, tensor in adapter.whole.items():
+            with located(f"{adapter.source.name}: tensor {tensor.origins[0]!r}"):
+                name = names.require(saved_as)
+                _check_replacement(name, base[name], tensor)
+            own[name] = tensor
+        # Only a trained copy of the embeddings parts from the output; a resized or frozen one is shared.
+        trained = any(embedding.endswith(f"{each}.weight") for each in adapter.config.modules_to_save)
+        if embedding in own and (adapter.config.ensure_weight_tying or not trained):
+            own.setdefault(output, own[embedding])
+        for name, tensor in own.items():
+            if not _same(whole.setdefault(name, tensor), tensor):
+                raise UnsupportedError(
+                    f"{adapter.source.name} and an earlier adapter each hold their own {name!r}, "
+                    "and only one could be kept"
+                )
+    return whole
+
+
+def _check_replacement(name: str, old: Tensor, new: Tensor) -> None:
+    fixed = 1 if is_embedding(name) or is_output(name) else 0  # The vocabulary may have another size.
+    if len(new.shape) != len(old.shape) or new.shape[fixed:] != old.shape[fixed:]:
+        raise FormatError(
+            f"its shape is {list(new.shape)}, but the base's {name!r} has {list(old.shape)}; "
+            "is the adapter for another model?"
+        )
+
+
+def _vocabulary_setting(base: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    resized = [name for name in base if shapes[name] != base[name].shape]
+    if not resized:
+        return {}
+    old, new = base[resized[0]].shape[:1], shapes[resized[0]][:1]
+    vocabulary = [name for name in base if is_embedding(name) or is_output(name)]
+    if others := [name for name in vocabulary if base[name].shape[:1] == old and shapes[name][:1] != new]:
+        raise FormatError(
+            f"the adapter resizes {resized[0]!r} to {new[0]:,} tokens, but not {some_of(others)}; "
+            "have peft save it with save_embedding_layers=True"
+        )
+    return {"vocab_size": new[0]}
+
+
+def _merged(base: Tensor, replacement: Tensor | None, steps: Sequence[Step], place: str) -> Tensor:
+    with located(place):
+        dtype = base.decodable_type()
+        if not (dtype.floating or dtype.quantized):
+            raise UnsupportedError(f"an adapter cannot be merged into {base.dtype} values")
+    merged = with_steps(replacement or base, steps, place)
+    # Blocks or 8-bit floats would round away much of what an adapter changes.
+    usual = base.dtype if dtype.floating and dtype.block_bytes > 1 else "F16"
+    return base._replace(
+        dtype="F32", shape=merged.shape, data=merged.data, alias=None, rounds_to=base.rounds_to or usual
+    )
+
+
+def _release_aliases(tensors: dict[str, Tensor]) -> None:
+    """A tensor that shared the bytes of one that has changed keeps the old ones, as its own."""
+    for name, tensor in tensors.items():
+        if tensor.alias and (tensor.data is not tensors[tensor.alias].data or tensors[tensor.alias].alias):
+            tensors[name] = tensor._replace(alias=None)
+
+
+def _same(one: object, other: object) -> bool:
+    """Whether tensors, or steps or tuples of them, have equal values."""
+    if one is other:
+        return True
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.shape == other.shape and _same_values(as_floats(one), as_floats(other))
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return type(one) is type(other) and len(one) == len(other) and all(map(_same, one, other))
+    return one == other
+
+
+def _same_values(one: Tensor, other: Tensor) -> bool:
+    for span in one.data.pieces():
+        with one.data.borrow(*span) as ours, other.data.borrow(*span) as theirs:
+            if bytes(ours) != bytes(theirs):
+                return False
+    return True
+
+
+def _summary(adapter: Adapter, updated: int) -> str:
+    kind = "DoRA" if adapter.config.use_dora else "LoRA"
+    text = f"merged {adapter.source.name}: {kind} on {updated:,} tensors"
+    if adapter.scale != 1:
+        text += f" at the scale {adapter.scale:g}"
+    if adapter.whole:
+        text += f", and {len(adapter.whole):,} replaced whole" + ", unscaled" * (adapter.scale != 1)
+    return text

@@ -1,0 +1,61 @@
+"""The attached files of a merged model: the adapter's tokenizer, and a config that fits the new tensors."""
+
+import json
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from apr.formats.huggingface.config import CONFIG, Files
+from apr.tensors.data import Data, in_memory
+
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab*", "tekken.json", "*.tiktoken")
+_TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKENIZER = (
+    *_VOCABULARIES,
+    *(_TOKENIZER_CONFIG, "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+)
+
+
+def tokenizer_files(files: Mapping[str, Data]) -> dict[str, Data]:
+    """With the chat templates."""
+    return _matching(files, (*_TOKENIZER, *_TEMPLATES))
+
+
+def has_vocabulary(files: Mapping[str, Data]) -> bool:
+    return bool(_matching(files, _VOCABULARIES))
+
+
+def with_tokenizer(base: Mapping[str, Data], adapter: Mapping[str, Data]) -> dict[str, Data]:
+    """No file of the base stays that could win over the adapter's. A template stays if there is no other."""
+    stale = _matching(base, _TOKENIZER) if has_vocabulary(adapter) else {}
+    files = tokenizer_files(adapter)
+    if _matching(adapter, _TEMPLATES) or _template_in_config(adapter):
+        stale |= _matching(base, _TEMPLATES)
+    elif _TOKENIZER_CONFIG in (stale | files) and (template := _template_in_config(base)):
+        config = Files(files).json(_TOKENIZER_CONFIG, dict[str, Any])
+        files[_TOKENIZER_CONFIG] = _as_json(config | {"chat_template": template})
+    return {path: data for path, data in base.items() if path not in stale} | files
+
+
+def with_settings(files: Mapping[str, Data], settings: Mapping[str, Any]) -> Mapping[str, Data]:
+    """Change the language model's settings in config.json, if there is one."""
+    if CONFIG not in files or not settings:
+        return files
+    config = Files(files).json(CONFIG, dict[str, Any])
+    if isinstance(text := config.get("text_config"), dict):
+        text |= settings
+        settings = {name: value for name, value in settings.items() if name != "vocab_size" or name in config}
+    return {**files, CONFIG: _as_json(config | dict(settings))}
+
+
+def _template_in_config(files: Mapping[str, Data]) -> Any:
+    return Files(files).json(_TOKENIZER_CONFIG, dict[str, Any]).get("chat_template")
+
+
+def _matching(files: Mapping[str, Data], patterns: tuple[str, ...]) -> dict[str, Data]:
+    return {path: data for path, data in files.items() if any(fnmatchcase(path, each) for each in patterns)}
+
+
+def _as_json(document: Mapping[str, Any]) -> Data:
+    return in_memory(f"{json.dumps(document, indent=2)}\n".encode())

@@ -1,0 +1,64 @@
+"""Finding the base's tensor for a name in an adapter.
+
+peft names a module as transformers holds it in memory, which is not always how the checkpoint stores it.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from apr.errors import FormatError, some_of
+
+_EMBEDDING = re.compile(r"(?:.*\.)?(?:embed_tokens|wte|word_embeddings|tok_embeddings|embed_in)\.weight")
+_OUTPUT = re.compile(r"(?:.*\.)?(?:lm_head|embed_out)\.(?:weight|bias)")
+_RESPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"^(?:(?:model|language_model|transformer|bert|roberta)\.)+", ""),
+        (r"^vision_tower\.vision_model\.", "vision_tower."),
+        # Granite's experts
+        (r"(?<=block_sparse_moe\.)input_linear\.weight$", "experts.gate_up_proj"),
+        (r"(?<=block_sparse_moe\.)output_linear\.weight$", "experts.down_proj"),
+        (r"\.router\.layer\.", ".router."),
+        # Mixtral's
+        (r"\.block_sparse_moe\.", ".mlp."),
+        (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
+        (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
+        (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
+    )
+]
+
+
+def is_embedding(name: str) -> bool:
+    return bool(_EMBEDDING.fullmatch(name))
+
+
+def is_output(name: str) -> bool:
+    return bool(_OUTPUT.fullmatch(name))
+
+
+class BaseNames:
+    def __init__(self, names: Iterable[str]) -> None:
+        self._by_spelling: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            self._by_spelling[_respelled(name)].append(name)
+
+    def find(self, name: str) -> str | None:
+        candidates = self._by_spelling.get(_respelled(name), [])
+        if name in candidates:
+            return name
+        if len(candidates) > 1:
+            raise FormatError(f"it could belong to any of the base's {some_of(candidates)}")
+        return candidates[0] if candidates else None
+
+    def require(self, name: str) -> str:
+        found = self.find(name)
+        if found is None:
+            raise FormatError(f"the base has no tensor {name!r}; is the adapter for another model?")
+        return found
+
+
+def _respelled(name: str) -> str:
+    for pattern, replacement in _RESPELLINGS:
+        name = pattern.sub(replacement, name)
+    return name

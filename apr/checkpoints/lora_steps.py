@@ -1,0 +1,199 @@
+"""What each module of an adapter does to which tensor of the base, with every shape checked."""
+
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from apr.checkpoints.lora_adapter import Adapter, Part, Parts
+from apr.checkpoints.lora_config import ADAPTER_CONFIG
+from apr.checkpoints.lora_data import LowRank, Magnitude, Rows, Step, as_floats
+from apr.checkpoints.lora_names import BaseNames, is_output
+from apr.errors import FormatError, located
+from apr.tensors.data import in_memory
+from apr.tensors.ops import Reshape, Shape, Split, Stack, Transpose
+from apr.tensors.source import Tensor
+
+Placed = Iterator[tuple[str, Step]]
+
+# The models that store [in, out]: in their Conv1D layers, and in their stacks of experts.
+_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt")
+_WITH_TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(?:(gate_proj|w1)|(up_proj|w3)|down_proj|w2)")
+
+
+def steps_of(adapter: Adapter, shapes: Mapping[str, Shape], model_type: object) -> dict[str, list[Step]]:
+    """By the name of the base's tensor. `shapes` has those, and `model_type` is from the base's config."""
+    placer, steps = _Placer(adapter, shapes, model_type), defaultdict(list)
+    for module, parts in adapter.modules:
+        with located(f"{adapter.source.name}: tensor {next(iter(parts.values())).origins[0]!r}"):
+            for name, step in placer.place(module, dict(parts)):
+                steps[name].append(step)
+    return dict(steps)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    return Transpose().forward(tensor, as_floats)
+
+
+class _Placer:
+    def __init__(self, adapter: Adapter, shapes: Mapping[str, Shape], model_type: object) -> None:
+        self._config, self._scale, self._model_type = adapter.config, adapter.scale, model_type
+        self._shapes, self._names = shapes, BaseNames(shapes)
+
+    def place(self, module: str, parts: Parts) -> Placed:
+        """Each kind of module takes its tensors out of `parts`, and none may be left."""
+        if Part.TOKENS in parts:
+            yield from self._tokens(module, parts.pop(Part.TOKENS))
+        elif Part.EMBEDDING_A in parts or Part.EMBEDDING_B in parts:
+            a, b = _pair(parts, Part.EMBEDDING_A, Part.EMBEDDING_B)
+            yield from self._matrix(module, parts, a, b, is_transposed=True)
+        elif self._names.find(f"{module}.weight"):
+            conv1d = self._config.fan_in_fan_out or self._model_type in _WITH_CONV1D
+            a, b = _pair(parts, Part.A, Part.B)
+            yield from self._matrix(module, parts, a, b, conv1d and not is_output(f"{module}.weight"))
+        elif expert := _EXPERT.fullmatch(module):
+            yield from self._expert_of_stack(expert, *_pair(parts, Part.A, Part.B))
+        else:
+            yield from self._parameter(module, *_pair(parts, Part.A, Part.B))
+        for tensor in parts.values():
+            raise FormatError(f"{tensor.origins[0]!r} does not go with it, under this {ADAPTER_CONFIG}")
+
+    def _matrix(self, module: str, parts: Parts, a: Tensor, b: Tensor, is_transposed: bool) -> Placed:
+        """A linear layer, a convolution or an embedding."""
+        name = self._names.require(f"{module}.weight")
+        key = f"{module}.weight" if self._config.targets_parameter(f"{module}.weight") else module
+        scale = self._scaling(key, a, b)
+        update = _update(a, b, scale, is_transposed)
+        self._check_shape(name, (update.left.shape[0], *update.right.shape[1:]))
+        yield name, update
+        if self._config.use_dora:
+            if Part.MAGNITUDE not in parts:
+                raise FormatError(f"{ADAPTER_CONFIG} sets 'use_dora', but it has no {Part.MAGNITUDE.value}")
+            yield name, Magnitude(_vector(parts.pop(Part.MAGNITUDE), b.shape[0]), is_transposed)
+        if Part.BIAS in parts:
+            name, bias = self._names.require(f"{module}.bias"), _vector(parts.pop(Part.BIAS), b.shape[0])
+            self._check_shape(name, b.shape[:1])
+            one = Tensor("F32", (1, 1), in_memory(struct.pack("<f", 1)))
+            yield name, LowRank(one, bias._replace(shape=(1, bias.elements)), scale)
+
+    def _tokens(self, module: str, values: Tensor) -> Placed:
+        name, indices = self._names.require(f"{module}.weight"), self._config.token_indices(module)
+        if indices is None and is_output(name):  # An output that is tied follows the embedding.
+            listed = self._config.trainable_token_indices
+            indices = next(iter(listed.values()), None) if isinstance(listed, dict) else None
+        rows, *width = self._shapes[name] or (0,)
+        if not indices or len(set(indices)) < len(indices) or not 0 <= min(indices) <= max(indices) < rows:
+            raise FormatError(f"'trainable_token_indices' must name different rows of the {rows} in {name!r}")
+        if len(width) != 1 or values.shape != (len(indices), *width):
+            raise FormatError(f"expected the shape {[len(indices), *width]}, found {list(values.shape)}")
+        yield name, Rows(indices, values)
+
+    def _expert_of_stack(self, expert: re.Match[str], a: Tensor, b: Tensor) -> Placed:
+        """The adapter has its experts apart, and the base has them stacked."""
+        module, experts, index, is_gate, is_up = expert[0], *expert.groups()
+        stack = self._names.find(f"{experts}.{'gate_up_proj' if is_gate or is_up else 'down_proj'}")
+        name = stack or self._names.require(f"{module}.weight")
+        update = _update(a, b, self._scaling(module, a, b), False)
+        rows = b.shape[0] * (2 if is_gate or is_up else 1)
+        self._check_shape(name, (max((int(index) + 1, *self._shapes[name][:1])), rows, *a.shape[1:]))
+        yield name, update._replace(first_row=int(index) * rows + (b.shape[0] if is_up else 0))
+
+    def _parameter(self, module: str, a: Tensor, b: Tensor) -> Placed:
+        """One of target_parameters. The tensors' names do not say which, but their shapes do."""
+        endings = dict.fromkeys(target.rpartition(".")[2] for target in self._config.target_parameters)
+        keys = [f"{module}.{ending}" for ending in endings]
+        shapes = {key: self._parameter_shape(key) for key in keys if self._config.targets_parameter(key)}
+        shapes = {key: shape for key, shape in shapes.items() if shape}
+        if not shapes:
+            self._names.require(f"{module}.weight")
+        sides = sorted((*b.shape[:1], *a.shape[1:]))
+        fitting = [key for key, shape in shapes.items() if len(shape) == 3 and sorted(shape[1:]) == sides]
+        if len(fitting) != 1:
+            found = ", ".join(f"{key!r} {list(shape)}" for key, shape in shapes.items())
+            raise FormatError(
+                f"factors of {list(a.shape)} and {list(b.shape)} must fit exactly one stack among {found}"
+            )
+        key = fitting[0]
+        count, rows, columns = shapes[key]
+        scale = self._scaling(key, a, b, count)
+        is_transposed = self._square_is_transposed() if rows == columns else rows != b.shape[0]
+        # A has each expert's rows together, but in B the experts' columns take turns.
+        each_a = Stack(count).undo([a._replace(shape=(count, a.shape[0] // count, a.shape[1]))], as_floats)
+        turns = (1,) * count
+        for index in range(count):
+            (each_b,) = Split(index, turns, axis=1).apply([b], as_floats)
+            yield from self._expert(key, index, each_a[index], each_b, scale, is_transposed)
+
+    def _parameter_shape(self, key: str) -> Shape:
+        """As transformers holds it, or empty if the base lacks it."""
+        if name := self._names.find(key):
+            return self._shapes[name]
+        if name := self._names.find(f"{key}.weight"):  # gpt-oss, unpacked from MXFP4
+            return Transpose().source_shape(self._shapes[name]) if len(self._shapes[name]) == 3 else ()
+        module, _, ending = key.rpartition(".")
+        parts, count = _FUSED.get(ending, ()), 0
+        while parts and self._names.find(f"{module}.{count}.{parts[0]}.weight"):
+            count += 1
+        shape = self._shapes[self._names.require(f"{module}.0.{parts[0]}.weight")] if count else ()
+        return (count, len(parts) * shape[0], *shape[1:]) if shape else ()
+
+    def _expert(self, key: str, index: int, a: Tensor, b: Tensor, scale: float, flip: bool) -> Placed:
+        """One expert's update, in whichever form the base stores the experts."""
+        if name := self._names.find(key) or self._names.find(f"{key}.weight"):
+            update = _update(a, b, scale, flip == bool(self._names.find(key)))
+            yield name, update._replace(first_row=index * update.left.shape[0])
+            return
+        module, _, ending = key.rpartition(".")
+        update, parts = _update(a, b, scale, flip), _FUSED[ending]
+        lengths = (update.left.shape[0] // len(parts),) * len(parts)
+        for position, part in enumerate(parts):
+            name = self._names.require(f"{module}.{index}.{part}.weight")
+            self._check_shape(name, (lengths[0], *update.right.shape[1:]))
+            yield name, update._replace(left=Split(position, lengths).apply([update.left], as_floats)[0])
+
+    def _square_is_transposed(self) -> bool:
+        """Whether a stack's matrices get (BA)^T and not BA. peft has changed this twice."""
+        stored_transposed, version = self._model_type in _WITH_TRANSPOSED_EXPERTS, self._config.version()
+        if version == (0, 19, 0):
+            return not stored_transposed
+        return stored_transposed or version < (0, 19)
+
+    def _scaling(self, key: str, a: Tensor, b: Tensor, experts: int = 1) -> float:
+        rank = experts * self._config.rank(key)
+        if a.shape[0] != rank or b.shape[1] != rank or b.elements != b.shape[0] * rank:
+            raise FormatError(
+                f"{ADAPTER_CONFIG} implies factors of rank {rank}, found {list(a.shape)} and {list(b.shape)}"
+            )
+        return self._scale * self._config.scaling(key)
+
+    def _check_shape(self, name: str, shape: Shape) -> None:
+        if self._shapes[name] != shape:
+            raise FormatError(
+                f"it is for a tensor of the shape {list(shape)}, but the base's {name!r} has "
+                f"{list(self._shapes[name])}; is the adapter for another model?"
+            )
+
+
+def _pair(parts: Parts, *wanted: Part) -> list[Tensor]:
+    for part in wanted:
+        if part not in parts:
+            raise FormatError(f"its module has no {part.value}")
+        if len(parts[part].shape) < 2:
+            raise FormatError(f"{part.value} must be a matrix, found the shape {list(parts[part].shape)}")
+    return [parts.pop(part) for part in wanted]
+
+
+def _update(a: Tensor, b: Tensor, scale: float, is_transposed: bool) -> LowRank:
+    """The B of a convolution has further axes of length 1."""
+    b = Reshape(b.shape, b.shape[:2]).forward(b, as_floats)
+    if is_transposed and len(a.shape) == 2:
+        return LowRank(transposed(a), transposed(b), scale)
+    return LowRank(b, a, scale)
+
+
+def _vector(tensor: Tensor, length: int) -> Tensor:
+    if tensor.elements != length:
+        raise FormatError(f"{tensor.origins[0]!r} must have {length} values, found {list(tensor.shape)}")
+    return tensor

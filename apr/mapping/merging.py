@@ -1,0 +1,62 @@
+"""Merging adapters into a model that has GGUF's names: by way of Hugging Face's, which adapters use."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from apr.architectures.keys import VOCABULARY
+from apr.checkpoints.lora import merge
+from apr.checkpoints.lora_adapter import Adapter
+from apr.checkpoints.lora_files import tokenizer_files
+from apr.constants import GGUF_KEYS_FILE
+from apr.errors import UnsupportedError
+from apr.formats.gguf.header import KeysFile, read_keys
+from apr.formats.gguf.metadata import retyped
+from apr.formats.huggingface.config import CONFIG, Files
+from apr.mapping.export import export_architecture
+from apr.mapping.families import family_of_config
+from apr.mapping.restore import to_hugging_face
+from apr.tensors.source import Source
+from apr.tokenizers.export import tokenizer_keys
+
+_TOKENIZER = "tokenizer."
+
+
+def merge_into_gguf(source: Source, adapters: Sequence[Adapter]) -> Source:
+    """Every tensor and key that the adapters do not change stays as it is."""
+    new_tokenizer = any(tokenizer_files(adapter.source.files) for adapter in adapters)
+    bare = replace(source, files={GGUF_KEYS_FILE: source.files[GGUF_KEYS_FILE]})
+    restored = to_hugging_face(bare, with_tokenizer=new_tokenizer)
+    if CONFIG not in restored.files:
+        return merge(source, adapters)  # It names no architecture, so its names are the checkpoint's own.
+    merged = merge(replace(restored, notes=source.notes), adapters)
+
+    files, notes = Files(merged.files), list(merged.notes)
+    architecture, config = family_of_config(files.json(CONFIG, dict[str, Any]))
+    _, exported = export_architecture(architecture, config, merged, files, may_decode=True)
+    changed = {name for name, tensor in merged.tensors.items() if tensor is not restored.tensors.get(name)}
+    tensors = {
+        name: tensor
+        for name, tensor in source.tensors.items()
+        if name in exported or name in architecture.computed
+    }
+    for name, tensor in exported.items():
+        if changed.intersection(tensor.origins) or (tensor.origins and name not in tensors):
+            tensors[name] = tensor
+
+    keys, size = read_keys(source.files[GGUF_KEYS_FILE]), architecture.sizes[VOCABULARY]
+    stale: tuple[str, ...] = ()
+    if new_tokenizer:
+        stale = (_TOKENIZER, f"{architecture.name}.{VOCABULARY}")  # llama.cpp then counts the tokens.
+        keys = {name: value for name, value in keys.items() if not name.startswith(stale)}
+        keys |= tokenizer_keys(files, config, architecture.name, size, notes)
+    elif size != source.tensors["token_embd.weight"].shape[0]:
+        raise UnsupportedError("the adapter resizes the vocabulary; save its tokenizer in its folder")
+    custom = {name: value for name, value in source.metadata.custom.items() if not name.startswith(stale)}
+    return replace(
+        source,
+        tensors=tensors,
+        files={**source.files, GGUF_KEYS_FILE: KeysFile(keys)},
+        metadata=retyped(replace(source.metadata, custom=custom)),
+        notes=notes,
+    )

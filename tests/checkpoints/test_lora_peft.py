@@ -1,0 +1,173 @@
+"""Adapters that peft saved: merged, beside its merge_and_unload; and as GGUF, run by llama.cpp."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+
+import apr
+from tests import llamacpp
+from tests.mapping.tiny_models import TINY, save_tiny_model
+
+pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
+
+IDS = [5, 300, 7, 41, 900, 12, 77, 3]
+LINEAR = {"target_modules": "all-linear"}
+QUERY = {"target_modules": ["q_proj"]}
+PATTERNS = {"rank_pattern": {"k_proj": 2, r"^model.layers.1.mlp.up_proj": 7}, "alpha_pattern": {"v_proj": 3}}
+EXPERTS = QUERY | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+ENDS = {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}
+CONV1D = {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True}
+DORA, TYING = {"use_dora": True}, {"ensure_weight_tying": True}
+SAVED = QUERY | {"modules_to_save": ["embed_tokens", "lm_head", "input_layernorm"]}
+
+# A row of TINY, and LoraConfig's settings. qwen2 and gpt2 have tied embeddings.
+AT_RUN_TIME = {
+    "plain": ("llama3", LINEAR),
+    "patterns": ("llama3", LINEAR | PATTERNS | {"use_rslora": True}),
+    "embeddings": ("llama3", ENDS),
+    "conv1d": ("gpt2", CONV1D),
+    "fused-projections": ("phi", LINEAR),
+    "linear-attention": ("qwen35", LINEAR),
+    "part-of-joined": ("qwen35", {"target_modules": ["in_proj_z", "in_proj_b"]}),
+    "experts": ("qwen3moe", EXPERTS | {"alpha_pattern": {"experts.down_proj": 5}}),
+    "experts-stacked": ("qwen3moe-fused", EXPERTS),
+    "mixtral": ("mixtral", LINEAR),
+    "granite": ("granitemoe", EXPERTS),
+    "gpt-oss": ("gpt-oss", EXPERTS),
+}
+ONLY_MERGED = {
+    "dora": ("llama3", ENDS | DORA),
+    "dora-conv1d": ("gpt2", CONV1D | DORA),
+    "biases": ("llama-biases", {"target_modules": ["q_proj", "up_proj"], "lora_bias": True, "bias": "all"}),
+    "modules-to-save": ("llama3", SAVED),
+    "tokens": ("llama3", QUERY | {"trainable_token_indices": [300, 5]}),
+    "tied-tokens": ("qwen2", QUERY | {"trainable_token_indices": {"embed_tokens": [300, 5]}}),
+    "tied-embedding": ("qwen2", {"target_modules": ["embed_tokens"]}),
+    "tied-output": ("qwen2", {"target_modules": ["lm_head"]}),
+    "tied-both": ("qwen2", ENDS),
+    "tied-kept": ("qwen2", ENDS | TYING),
+    "tied-saved": ("qwen2", QUERY | {"modules_to_save": ["embed_tokens"]}),
+    "tied-saved-kept": ("qwen2", SAVED | TYING),
+    "latent-attention": ("deepseek-v3", {"target_modules": ["kv_b_proj", "q_b_proj"]}),
+}
+CASES = AT_RUN_TIME | ONLY_MERGED | {"multimodal": ("gemma3-published", {"target_modules": ["q_proj"]})}
+STAY_TIED = ("tied-tokens", "tied-kept", "tied-saved-kept")
+# merge_and_unload adds these updates to the shared weight, which is not the model that was trained.
+MISMERGED_BY_PEFT = ("tied-embedding", "tied-output", "tied-both", "tied-kept")
+
+
+def load(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager").eval()
+
+
+def logits(model):
+    import torch
+
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([IDS])).logits[0].numpy()
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    assert np.abs(found - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def train(model, folder, settings, **saving):
+    import peft
+    import torch
+
+    torch.manual_seed(1)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **settings))
+    for values in model.parameters():
+        if values.requires_grad:
+            values.data += 0.1 * torch.randn_like(values)
+    model.save_pretrained(folder, **saving)
+    return model.eval()
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return functools.cache(lambda row: save_tiny_model(tmp_path_factory.mktemp(row), TINY[row]))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_merging_gives_the_model_that_was_trained(base, tmp_path, case):
+    row, settings = CASES[case]
+    adapted = train(load(base(row)), tmp_path / "adapter", settings)
+    apr.convert(base(row), f"{tmp_path}/merged/", lora=tmp_path / "adapter", sync=False)
+    ours = load(tmp_path / "merged")
+    assert_close(logits(ours), logits(adapted))
+    if case.startswith("tied"):
+        assert ours.config.tie_word_embeddings == (case in STAY_TIED)
+    if case not in MISMERGED_BY_PEFT:
+        expected = adapted.merge_and_unload().state_dict()
+        for name, values in ours.state_dict().items():
+            np.testing.assert_allclose(values, expected[name], rtol=1e-5, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("case", AT_RUN_TIME)
+def test_llama_cpp_applies_the_adapter(base, tmp_path, case):
+    row, settings = CASES[case]
+    expected = logits(train(load(base(row)), tmp_path / "adapter", settings))
+    apr.convert(base(row), tmp_path / "base.gguf", sync=False)
+    apr.convert(tmp_path / "adapter", tmp_path / "adapter.gguf", sync=False)
+    adapter = str(tmp_path / "adapter.gguf")
+    with llamacpp.load(tmp_path / "base.gguf", logits_all=True, lora_path=adapter) as model:
+        assert_close(llamacpp.logits(model, IDS), expected, 5 * TINY[row].tolerance)
+
+
+@pytest.mark.parametrize("case", ONLY_MERGED)
+def test_what_llama_cpp_would_not_apply_is_refused(base, tmp_path, case):
+    row, settings = CASES[case]
+    train(load(base(row)), tmp_path / "adapter", settings)
+    with pytest.raises(apr.UnsupportedError, match="Merge the adapter instead"):
+        apr.convert(tmp_path / "adapter", tmp_path / "adapter.gguf")
+
+
+@pytest.mark.parametrize("case", sorted(CASES.keys() - {"multimodal"}))
+def test_a_gguf_base_gives_what_its_folder_gives(base, tmp_path, case):
+    row, settings = CASES[case]
+    train(load(base(row)), tmp_path / "adapter", settings)
+    apr.convert(base(row), tmp_path / "base.gguf", sync=False)
+    for source, name in ((base(row), "expected.gguf"), (tmp_path / "base.gguf", "found.gguf")):
+        apr.convert(source, tmp_path / name, lora=tmp_path / "adapter", sync=False)
+    found, expected = apr.load(tmp_path / "found.gguf"), apr.load(tmp_path / "expected.gguf")
+    assert found.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_array_equal(found[name], expected[name], name)
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        ("llama3", SAVED),
+        ("qwen2", QUERY),
+        ("llama3", ENDS),
+        ("qwen2", QUERY | {"trainable_token_indices": [5, 939]}),
+    ],
+)
+def test_a_resized_vocabulary_comes_with_its_tokenizer(base, tmp_path, row, settings):
+    from transformers import AutoTokenizer
+
+    model, tokenizer = load(base(row)), AutoTokenizer.from_pretrained(base(row))
+    tokenizer.add_tokens([f"<new{number}>" for number in range(940 - len(tokenizer))], special_tokens=True)
+    tokenizer.chat_template = "<new0>{{ messages[0].content }}"
+    model.resize_token_embeddings(940, mean_resizing=False)
+    adapter = tmp_path / "adapter"
+    expected = logits(train(model, adapter, settings, safe_serialization=False))
+    tokenizer.save_pretrained(adapter)
+
+    apr.convert(base(row), f"{tmp_path}/merged/", lora=adapter, sync=False)
+    assert_close(logits(load(tmp_path / "merged")), expected)
+    config = json.loads((tmp_path / "merged/config.json").read_text())
+    assert (config["vocab_size"], config["tie_word_embeddings"]) == (940, row == "qwen2")
+    apr.convert(base(row), tmp_path / "base.gguf", sync=False)
+    for source in (base(row), tmp_path / "base.gguf"):
+        apr.convert(source, tmp_path / "merged.gguf", lora=adapter, sync=False)
+        with llamacpp.load(tmp_path / "merged.gguf", logits_all=True) as merged:
+            assert_close(llamacpp.logits(merged, IDS), expected)
+            assert llamacpp.token_ids(merged, "<new1>")[-1] == tokenizer.convert_tokens_to_ids("<new1>")
+            assert merged.metadata["tokenizer.chat_template"] == tokenizer.chat_template
