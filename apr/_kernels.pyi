@@ -33,5 +33,24 @@ def add_product(dst: _Bytes, left: _Bytes, right: _Bytes, rank: int, scale: floa
 def transpose(
     src: _Bytes, dst: _Bytes, rows: int, columns: int, item_size: int, first: int, count: int
 ) -> None: ...
+def decode_packed(
+    codes: _Bytes,
+    packing: str,
+    dst: _Bytes,
+    *,
+    rows: int,
+    columns: int,
+    levels: _Bytes,
+    scales: _Bytes,
+    zeros: _Bytes | None,
+    groups: int,
+    block_rows: int,
+    skipped: int,
+    group_index: bytes | None,
+    group_length: int,
+    increment: int,
+    offset: float,
+) -> bool: ...
+def repack(codes: _Bytes, scales: _Bytes, dst: _Bytes, type: str, repeat: int) -> None: ...
 
 __test__: dict[str, str]  # Cython adds it to every module.

@@ -68,6 +68,26 @@ cdef extern from "apr.h" nogil:
                        size_t item_size)
 
 
+cdef extern from "packed.h" nogil:
+    ctypedef enum apr_packing:
+        APR_PACKED_E4M3, APR_PACKED_BYTES, APR_PACKED_NIBBLES, APR_PACKED_NIBBLES_HIGH
+        APR_PACKED_BYTES_DOWN, APR_PACKED_NIBBLES_DOWN, APR_PACKED_NIBBLES_AWQ
+
+    ctypedef struct apr_packed:
+        apr_packing packing
+        const void *codes
+        const void *levels
+        const void *scales
+        const void *zeros
+        const void *group_index
+        size_t rows, columns, groups, block_rows, skipped, group_length
+        uint32_t increment
+        float offset
+
+    bint apr_decode_packed(const apr_packed *matrix, void *dst)
+    void apr_repack(apr_type type, const void *codes, const void *scales, size_t repeat, void *dst, size_t blocks)
+
+
 cdef extern from "page_guard.h" nogil:
     ctypedef struct apr_page_guard:
         uintptr_t start
@@ -291,6 +311,80 @@ def transpose(src, dst, rows, columns, item_size, first, count):
     cdef size_t height = rows, width = count, item = item_size, stride = columns * item_size, skip = first
     with nogil:
         apr_transpose(source.start + skip * item, stride, target.start, height, width, item)
+
+
+# Each packing's bits for a code, and the rows that share a word.
+cdef dict PACKINGS = {
+    "e4m3": (APR_PACKED_E4M3, 8, 1),
+    "bytes": (APR_PACKED_BYTES, 8, 1),
+    "nibbles": (APR_PACKED_NIBBLES, 4, 1),
+    "nibbles_high": (APR_PACKED_NIBBLES_HIGH, 4, 1),
+    "bytes_down": (APR_PACKED_BYTES_DOWN, 8, 4),
+    "nibbles_down": (APR_PACKED_NIBBLES_DOWN, 4, 8),
+    "nibbles_awq": (APR_PACKED_NIBBLES_AWQ, 4, 8),
+}
+
+
+cdef Bytes borrow_input(buffer, size, str what):
+    cdef Bytes held = borrow(buffer)
+    if held.size != size:
+        raise ValueError(f"the {what} must hold {size} bytes, not {held.size}")
+    return held
+
+
+def decode_packed(
+    codes, str packing, dst, *, rows, columns, levels, scales, zeros, groups, block_rows, skipped,
+    group_index, group_length, uint32_t increment, float offset,
+):
+    """Write rows of (levels[code] - zero) * scale + offset as float32. csrc/packed.h explains the arguments.
+
+    Returns False if `group_index` names a group that has no scale.
+    """
+    cdef apr_packed matrix
+    cdef bint succeeded
+    cdef Bytes held_zeros, held_index
+    if packing not in PACKINGS or (packing == "e4m3" and zeros is not None):
+        raise ValueError(f"there is no such packing as {packing}{' with zeros' * (zeros is not None)}")
+    matrix.packing, bits, rows_per_word = PACKINGS[packing]
+    if min(rows, columns, groups, group_length) < 1 or not 0 <= skipped < block_rows:
+        raise ValueError("the matrix, its groups and its blocks must not be empty")
+    if group_index is None and groups * group_length < columns:
+        raise ValueError(f"{groups} groups of {group_length} do not cover {columns} columns")
+    code_bytes = -(-rows // rows_per_word) * -(-columns * rows_per_word * bits // 8)
+    scale_bytes = -(-(skipped + rows) // block_rows) * groups * 4
+    cdef Bytes source = borrow_input(codes, code_bytes, "codes")
+    cdef Bytes held_levels = borrow_input(levels, 0 if packing == "e4m3" else 4 << bits, "levels")
+    cdef Bytes held_scales = borrow_input(scales, scale_bytes, "scales")
+    cdef Bytes target = borrow_output(dst, rows * columns * 4, source)
+    matrix.codes, matrix.levels, matrix.scales = source.start, held_levels.start, held_scales.start
+    matrix.zeros = matrix.group_index = NULL
+    if zeros is not None:
+        held_zeros = borrow_input(zeros, scale_bytes, "zeros")
+        matrix.zeros = held_zeros.start
+    if group_index is not None:
+        held_index = borrow_input(bytes(group_index), columns * 4, "group index")  # It cannot change once checked.
+        matrix.group_index = held_index.start
+    matrix.rows, matrix.columns, matrix.groups, matrix.group_length = rows, columns, groups, group_length
+    matrix.block_rows, matrix.skipped, matrix.increment, matrix.offset = block_rows, skipped, increment, offset
+    with nogil:
+        succeeded = apr_decode_packed(&matrix, target.start)
+    return succeeded
+
+
+def repack(codes, scales, dst, str type, size_t repeat):
+    """Make blocks from nibbles, and from scales in the block's format that each serve `repeat` blocks."""
+    if type not in ("Q4_0", "MXFP4", "NVFP4"):
+        raise ValueError(f"nibbles cannot be repacked as {type}")
+    cdef apr_type code = type_named(type)
+    cdef size_t code_bytes = apr_layout_of(code).block_length // 2, size = apr_layout_of(code).block_bytes
+    cdef Bytes source = borrow(codes)
+    cdef size_t blocks = source.size // code_bytes
+    if not repeat or source.size % code_bytes or blocks % repeat:
+        raise ValueError(f"{source.size} bytes are not the codes of whole runs of {repeat} blocks")
+    cdef Bytes held_scales = borrow_input(scales, blocks // repeat * (size - code_bytes), "scales")
+    cdef Bytes target = borrow_output(dst, blocks * size, source)
+    with nogil:
+        apr_repack(code, source.start, held_scales.start, repeat, target.start, blocks)
 
 
 @cython.final

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from apr.checkpoints import unpack
 from apr.checkpoints.wrappers import unwrapped
 from apr.constants import GGUF_KEYS_FILE
 from apr.errors import AprError, FormatError, UnsupportedError
@@ -42,7 +43,7 @@ def read_pretrained(source: Source, advice: str = "", *, as_exported: bool = Fal
     import transformers
 
     source.allow_decoding(0)
-    source = unwrapped(source)
+    source = unpack(unwrapped(source))
     if GGUF_KEYS_FILE in source.files and CONFIG not in source.files:
         source = to_hugging_face(source)
     settings = _settings(source, advice)

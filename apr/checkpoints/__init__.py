@@ -2,15 +2,26 @@
 
 from collections.abc import Container
 
-from apr.checkpoints.quantization_config import refuse_foreign_scheme
+from apr.checkpoints.gguf_scales import with_scales_applied
+from apr.checkpoints.quantization_config import declared_scheme, refuse_undeclared_scheme
+from apr.errors import located
 from apr.tensors.source import Source
 
 
-def unpack(source: Source, dtype: str = "F32", blocks: Container[str] = ()) -> Source:
+def unpack(
+    source: Source, dtype: str = "F32", blocks: Container[str] = (), *, for_llama_cpp: bool = False
+) -> Source:
     """The source with its packed weights as plain ones of `dtype`, and a config that names no scheme.
 
-    A weight whose values fit one of the types in `blocks` exactly takes that type instead. A source that is
-    not quantized, or is unpacked already, is returned as it is. One that cannot be unpacked is an error.
+    A weight whose values fit one of the types in `blocks` exactly takes that type instead. Only
+    `for_llama_cpp` may such a weight have a `scale`. A source that is not quantized, or is unpacked already,
+    is returned as it is. One that cannot be unpacked is an error.
     """
-    refuse_foreign_scheme(source)
-    return source
+    with located(source.name):
+        scheme = declared_scheme(source)
+        if scheme is None:
+            refuse_undeclared_scheme(source)
+            return source if for_llama_cpp else with_scales_applied(source, dtype)
+        from apr.checkpoints.unpacking import unpack_scheme
+
+        return unpack_scheme(source, scheme, dtype, blocks, for_llama_cpp=for_llama_cpp)

@@ -1,35 +1,114 @@
 """Recognising checkpoints that another tool has quantized, whose raw values are not the weights."""
 
 import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from apr.constants import MAX_METADATA_SIZE
-from apr.errors import AprError, QuantizationError
+from apr.errors import FormatError, LimitError, QuantizationError, UnsupportedError
+from apr.formats.huggingface.config import CONFIG
 from apr.metadata.values import parse_json
+from apr.tensors.data import Data, in_memory
 from apr.tensors.source import Source
 
-_SCALE = re.compile(r"(^|[._])(weight_scale(_inv)?|scale_weight|scales?)$")
+_KEYS = ("quantization_config", "compression_config")  # compressed-tensors first used the second
+_GPTQ_FILE, _MODELOPT_FILE = "quantize_config.json", "hf_quant_config.json"
+_FP8_SCALE = re.compile(r"(^|[._])(weight_scale(_inv)?|scale_weight|scales?)$")
+_PACKED_ENDINGS = (".qweight", ".weight_packed", ".bitsandbytes__nf4", ".bitsandbytes__fp4")
 
 
-def refuse_foreign_scheme(source: Source) -> None:
-    scheme = _declared_scheme(source)
-    has_fp8 = any(tensor.dtype.startswith("F8") for tensor in source.tensors.values())
-    scale = next(filter(_SCALE.search, source.tensors), None) if has_fp8 else None
-    if scale:
-        scheme = f"FP8 with scale tensors, such as {scale!r}"
-    if scheme:
-        raise QuantizationError(
-            f"{source.name}: it is already quantized by another scheme ({scheme}), whose values mean nothing "
-            "without their scales; start from the model's 16-bit weights"
+class SchemeError(QuantizationError, UnsupportedError):
+    """The checkpoint has a scheme, or a form of one, that cannot be unpacked."""
+
+
+def unsupported(form: str, known: str) -> SchemeError:
+    return SchemeError(
+        f"it has another library's quantization that apr cannot unpack: {form}. apr reads {known}; "
+        "start from the model's 16-bit weights"
+    )
+
+
+class Scheme(NamedTuple):
+    method: str  # the config's quant_method
+    settings: Mapping[str, Any]
+    model_type: object
+    in_config: bool  # or else only in a file of its own
+
+
+def declared_scheme(source: Source) -> Scheme | None:
+    """The scheme that config.json names, at any depth, or that GPTQ's or ModelOpt's own file does."""
+    config = _json_object(source, CONFIG)
+    found = [section[key] for section in _sections(config) for key in _KEYS if section.get(key)]
+    settings = found[0] if found else {}
+    if not isinstance(settings, dict):
+        settings = {"quant_method": settings}
+    method = settings.get("quant_method") or _implied_method(settings)
+    if method in (None, "gptq") and (gptq := _json_object(source, _GPTQ_FILE)):
+        method, settings = method or gptq.get("quant_method") or "gptq", gptq | settings
+    if method in (None, "modelopt") and (modelopt := _json_object(source, _MODELOPT_FILE)):
+        inner = modelopt.get("quantization")
+        method, settings = "modelopt", (inner if isinstance(inner, dict) else modelopt) | settings
+    if not (method or found):
+        return None
+    return Scheme(str(method or "unnamed").lower()[:60], settings, config.get("model_type"), bool(found))
+
+
+def without_scheme(source: Source) -> dict[str, Data]:
+    """The attached files, with nothing left in them that claims a scheme."""
+    import json
+
+    files = {path: data for path, data in source.files.items() if path not in (_GPTQ_FILE, _MODELOPT_FILE)}
+    config = _json_object(source, CONFIG)
+    if [section.pop(key) for section in _sections(config) for key in _KEYS if key in section]:
+        files[CONFIG] = in_memory(f"{json.dumps(config, indent=2)}\n".encode())
+    return files
+
+
+def refuse_declared_scheme(source: Source) -> None:
+    """For a caller that sees one tensor at a time, and so never a weight with its scales."""
+    if scheme := declared_scheme(source):
+        raise SchemeError(
+            f"{source.name}: it is already quantized by another scheme ({scheme.method}), whose values mean "
+            "nothing without their scales; write it as it is, and then convert it"
         )
 
 
-def _declared_scheme(source: Source) -> str | None:
-    config = source.files.get("config.json")
-    if config is None or config.size > MAX_METADATA_SIZE:
-        return None
-    text = config.read()
+def refuse_undeclared_scheme(source: Source) -> None:
+    """Refuse tensors that are plainly packed, where no config says how."""
+    packed = next((name for name in source.tensors if name.endswith(_PACKED_ENDINGS)), None)
+    scheme = packed and f"packed tensors, such as {packed!r}"
+    has_fp8 = any(tensor.dtype.startswith("F8") for tensor in source.tensors.values())
+    if has_fp8 and (scale := next(filter(_FP8_SCALE.search, source.tensors), None)):
+        scheme = f"FP8 with scale tensors, such as {scale!r}"
+    if scheme:
+        raise SchemeError(
+            f"it is already quantized by another scheme ({scheme}), and no quantization_config says how. "
+            f"Convert the model's whole folder, with its {CONFIG}, or start from its 16-bit weights"
+        )
+
+
+def _implied_method(settings: Mapping[str, Any]) -> str | None:
+    if "load_in_4bit" in settings or "load_in_8bit" in settings:
+        return "bitsandbytes"
+    return "modelopt" if "quant_algo" in settings else None
+
+
+def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The config, and then those nested in it, such as `text_config`."""
+    pending = [config]
+    for section in pending:
+        yield section
+        pending += [value for key, value in section.items() if isinstance(value, dict) and key not in _KEYS]
+
+
+def _json_object(source: Source, path: str) -> dict[str, Any]:
+    """An attached file may hold anything, so one that is no JSON object declares nothing."""
+    data = source.files.get(path)
+    if data is None or data.size > MAX_METADATA_SIZE:
+        return {}
+    text = data.read()
     try:
-        scheme = parse_json(text, "config.json")["quantization_config"]
-        return str(scheme.get("quant_method", "an unnamed quantization_config"))
-    except (AprError, AttributeError, KeyError, TypeError):
-        return None
+        value = parse_json(text, path)
+    except (FormatError, LimitError):
+        return {}
+    return value if isinstance(value, dict) else {}

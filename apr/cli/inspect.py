@@ -3,18 +3,30 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from apr.byte_sizes import format_size
+from apr.checkpoints import unpack
+from apr.checkpoints.quantization_config import declared_scheme
 from apr.cli.output import say, say_fields, say_json, say_table, shape_text
 from apr.cli.reading import Reading, json_flag, reading_flags
 from apr.constants import ModelType, model_type_name
+from apr.errors import AprError
 from apr.metadata.summary import describe
 from apr.tensors.info import ModelInfo
+from apr.tensors.source import Source
 
 _FILES_SHOWN = 20
+
+
+class _Packing(NamedTuple):
+    """Another tool's quantization. With a `problem`, the parameters are only the stored elements."""
+
+    scheme: str
+    parameters: int
+    problem: str | None = None
 
 
 @click.command(short_help="Describe a model without reading its tensors.")
@@ -25,12 +37,15 @@ _FILES_SHOWN = 20
 def inspect(path: str, *, tensors: bool, reading: Reading, as_json: bool) -> None:
     """Describe a model of any format. It reads no tensor and needs no key."""
     with closing(reading.open(path, needs_key=False)[0]) as source:
-        info = source.info()
+        info, packing = source.info(), _packing(source)
     if as_json:
-        say_json(info_as_json(info))
+        say_json(
+            info_as_json(info)
+            | ({"scheme": packing.scheme, "parameters": packing.parameters} if packing else {})
+        )
         return
     say(info.name)
-    say_fields(list(_fields(info)))
+    say_fields(list(_fields(info, packing)))
     if metadata := describe(info.metadata):
         say()
         say_fields(metadata)
@@ -54,7 +69,25 @@ def signature_text(info: ModelInfo) -> str:
     return f"claims the key {info.signer}; pass --trust to check who signed it" if info.signed else "none"
 
 
-def _fields(info: ModelInfo) -> Iterator[tuple[str, str]]:
+def _packing(source: Source) -> _Packing | None:
+    """A model that cannot be unpacked is still described."""
+    try:
+        scheme = None if source.envelope.locked else declared_scheme(source)
+    except AprError:
+        return None
+    if scheme is None:
+        return None
+    from apr.checkpoints.unpacking import scheme_name
+
+    try:
+        return _Packing(scheme_name(scheme), unpack(source).info().parameters)
+    except AprError as error:
+        return _Packing(
+            scheme_name(scheme), source.info().parameters, str(error).removeprefix(f"{source.name}: ")
+        )
+
+
+def _fields(info: ModelInfo, packing: _Packing | None) -> Iterator[tuple[str, str]]:
     version = " (APRN {}.{})".format(*info.header.version) if info.header else ""
     yield "Format", info.format + version
     yield (
@@ -65,6 +98,11 @@ def _fields(info: ModelInfo) -> Iterator[tuple[str, str]]:
         yield "Model type", model_type_name(info.model_type)
     if info.quality_score:
         yield "Quality score", f"{info.quality_score} of 100"
+    if packing:
+        yield (
+            "Scheme",
+            packing.scheme + (f", counted as stored: {packing.problem}" if packing.problem else ""),
+        )
     if info.tensors:
         own = [tensor for tensor in info.tensors if tensor.alias is None]
         types = ", ".join(
@@ -72,8 +110,9 @@ def _fields(info: ModelInfo) -> Iterator[tuple[str, str]]:
         )
         aliases = len(info.tensors) - len(own)
         yield "Tensors", types + (f", {aliases} alias{'es' * (aliases > 1)}" if aliases else "")
-        bits = 8 * sum(tensor.nbytes for tensor in own) / max(1, info.parameters)
-        yield "Weights", f"{info.parameters:,}, at {bits:.2f} bits each"
+        parameters = (packing or info).parameters
+        bits = 8 * sum(tensor.nbytes for tensor in own) / max(1, parameters)
+        yield "Weights", f"{parameters:,}, at {bits:.2f} bits each"
     if info.files:
         more = f" and {len(info.files) - _FILES_SHOWN:,} more" if len(info.files) > _FILES_SHOWN else ""
         yield "Files", ", ".join(list(info.files)[:_FILES_SHOWN]) + more

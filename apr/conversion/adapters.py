@@ -8,6 +8,7 @@ from numbers import Real
 from typing import NamedTuple
 
 from apr.checkpoints import unpack
+from apr.checkpoints.gguf_scales import with_scales_applied
 from apr.constants import GGUF_KEYS_FILE
 from apr.errors import UnsupportedError
 from apr.formats.opening import open_source
@@ -85,7 +86,7 @@ def apply_adapters(source: Source, adapters: Adapters, policy: Policy) -> Source
     if GGUF_KEYS_FILE in source.files and "token_embd.weight" in source.tensors:
         from apr.mapping.merging import merge_into_gguf
 
-        return merge_into_gguf(source, read)
+        return merge_into_gguf(with_scales_applied(source, "F32"), read)
     from apr.checkpoints.lora import merge
 
     return merge(_unpacked(source), read)

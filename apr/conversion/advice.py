@@ -53,7 +53,8 @@ def warnings_of(
 ) -> Iterator[str]:
     """`opened` and `mapped` are the tensors before and after the map stage."""
     changed = [row for row in rows if row.dtype != row.source_dtype and not row.alias]
-    if again := [row.name for row in changed if row.quantized and DTYPES[row.source_dtype].quantized]:
+    lossy = [row for row in changed if DTYPES[row.source_dtype].quantized or mapped[row.name].was_quantized]
+    if again := [row.name for row in lossy if DTYPES[row.dtype].encodable]:
         yield f"already quantized, so quantizing again adds to the error: {some_of(again)}"
     left = [row for row in rows if row.reason == LEFT_BY_RECIPE]
     if left and 2 * sum(row.weights for row in left) > sum(row.weights for row in rows):

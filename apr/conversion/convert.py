@@ -11,7 +11,7 @@ from apr.conversion.encode import encode
 from apr.conversion.labels import label_types
 from apr.conversion.report import Report, tensor_reports
 from apr.conversion.targets import choose_target
-from apr.conversion.unpacking import unpack_for
+from apr.conversion.unpacking import unpack_for, unpacking_notes, with_scale_tensors
 from apr.errors import DecryptionError, LimitError, located
 from apr.mapping import map_tensors
 from apr.planning.plan import plan_types
@@ -57,11 +57,11 @@ def convert_source(
     with located(source.name):
         adapted = apply_adapters(unwrap_checkpoint(source, target.naming), adapters, policy)
         described = describe_model(adapted, options)
-        described = policy.mark_exact(unpack_for(described, policy))
+        described = policy.mark_exact(unpack_for(described, target.naming, policy))
         mapped = map_tensors(
             described, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast), mmproj=mmproj
         )
-        mapped = target.prepare(mapped)
+        mapped = target.prepare(with_scale_tensors(mapped))
         plan = plan_types(mapped, policy, target.storable(mapped))
         importance = policy.importance(mapped)
         unguided = check_importance(mapped, plan, policy, importance, demand=not dry_run)
@@ -80,7 +80,7 @@ def convert_source(
         size=size,
         seconds=0 if dry_run else time.perf_counter() - started,
         tensors=tuple(rows),
-        notes=(*encoded.notes, *removal_notes(output)),
+        notes=(*encoded.notes, *unpacking_notes(rows, mapped.tensors), *removal_notes(output)),
         warnings=(*unguided, *warnings_of(rows, policy, described.tensors, mapped.tensors)),
     )
 

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
-from apr.checkpoints.quantization_config import refuse_foreign_scheme
+from apr.checkpoints.quantization_config import refuse_declared_scheme
 from apr.constants import MAX_ENTRIES
 from apr.container.incremental import IncrementalFile
 from apr.container.streamed import open_streamed
@@ -117,7 +117,7 @@ class Writer:
             if not self._staging:
                 alone = self._policy.mark_exact(replace(self._source, tensors=tensors))
                 if self._policy.retypes:
-                    refuse_foreign_scheme(alone)
+                    refuse_declared_scheme(alone)
                 plan = plan_types(alone, self._policy, self._final.types)
                 self._warnings += check_importance(alone, plan, self._policy, None, demand=False)
                 tensors = encode(alone, plan, None).tensors

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from apr.checkpoints import unpack
+from apr.checkpoints.gguf_scales import scaled_weights
+from apr.checkpoints.quantization_config import declared_scheme
 from apr.constants import CHUNK_TARGET
 from apr.dtypes import DTYPES
+from apr.errors import FormatError, UnsupportedError
 from apr.evaluation.naming import match_names
 from apr.quant.arrays import numpy_dtype
 from apr.tensors.data import Data
@@ -63,6 +67,7 @@ class _Pair:
 
 def compare(a: Source, b: Source, job: Job) -> Comparison:
     """Across a mapping, equal values in another type are identical, since an export widens some tensors."""
+    a, b, notes = _unpacked(a, b)
     matched = match_names(_with_value(a), _with_value(b))
     a, b = replace(a, tensors=matched.a), replace(b, tensors=matched.b)
     shared = [_Pair(name, tensor, b.tensors[name]) for name, tensor in a.tensors.items() if name in b.tensors]
@@ -75,7 +80,7 @@ def compare(a: Source, b: Source, job: Job) -> Comparison:
     _measure([pair for pair in alike if pair.bytes_differ and pair.decodable], job)
 
     different = [_difference(pair) for pair in shared if pair.bytes_differ or pair.a.shape != pair.b.shape]
-    notes = list(matched.notes)
+    notes += matched.notes
     if matched.mapped and (retyped := sum(row.largest_error == 0 for row in different)):
         different = [row for row in different if row.largest_error != 0]
         notes.append(f"{retyped:,} of the identical tensors hold their values in another type")
@@ -83,6 +88,22 @@ def compare(a: Source, b: Source, job: Job) -> Comparison:
     only_in_a = [name for name in a.tensors if name not in b.tensors]
     only_in_b = [name for name in b.tensors if name not in a.tensors]
     return Comparison(only_in_a, only_in_b, different, len(shared) - len(different), len(shared), notes)
+
+
+def _unpacked(a: Source, b: Source) -> tuple[Source, Source, list[str]]:
+    """Two models that are packed in the same way are compared as they are stored."""
+    a.allow_decoding(0)
+    b.allow_decoding(0)
+    if declared_scheme(a) == declared_scheme(b) and scaled_weights(a) == scaled_weights(b):
+        return a, b, []
+    sources, notes = [a, b], list[str]()
+    for index, source in enumerate(sources):
+        try:
+            sources[index] = unpack(source)
+            notes += [f"{source.name}: {note}" for note in sources[index].notes[len(source.notes) :]]
+        except (FormatError, UnsupportedError) as error:
+            notes.append(f"compared as it is stored: {error}")
+    return sources[0], sources[1], notes
 
 
 def _with_value(source: Source) -> Source:

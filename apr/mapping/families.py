@@ -18,9 +18,6 @@ _AS_THEY_ARE = "To get its tensors as they are, convert to .safetensors"
 
 def family_of_config(config: Mapping[str, Any]) -> tuple[Architecture, Settings]:
     """The family, and the language model's settings with that family's defaults."""
-    if scheme := config.get("quantization_config"):
-        name = scheme.get("quant_method", "another tool") if isinstance(scheme, dict) else scheme
-        raise UnsupportedError(f"it is quantized with {name!r:.60}; export from the unquantized model")
     listed = config.get("architectures")
     class_name = str(listed[0]) if listed and isinstance(listed, list) else ""
     outer = Settings(config)

@@ -61,7 +61,8 @@ def to_gguf(
     for rule in sorted(rules, key=lambda rule: position[next(rule.source_names())]):
         sources = [tensors[name] for name in rule.source_names()]
         origins = tuple(source.origins[0] for source in sources)
-        decode = _decoder(f"{place}: tensor {origins[0]!r}", decoded, allowed=may_decode)
+        allowed = may_decode or any(source.was_quantized for source in sources)  # Nobody chose its blocks.
+        decode = _decoder(f"{place}: tensor {origins[0]!r}", decoded, allowed=allowed)
         with located(f"tensor {origins[0]!r}"):
             exact = any(source.exact for source in sources)
             for op in rule.ops:

@@ -28,6 +28,9 @@ class Tensor(NamedTuple):
     exact: bool = False
     alias: str | None = None
     rounds_to: str | None = None  # of a tensor computed in F32: its type unless another is asked for
+    # The unpack stage sets these two.
+    was_quantized: bool = False  # by another tool, whatever its type is now
+    scale: float = 1.0  # a factor for all its values; only in a conversion for llama.cpp, which applies it
     # The map stage sets the rest.
     origins: tuple[str, ...] = ()  # its names before it was renamed; the caller's globs match these too
     role: Role = Role.MATRIX

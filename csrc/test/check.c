@@ -203,6 +203,8 @@ static void check_bytes(void) {
     }
 }
 
+#include "packed.h"
+
 int main(void) {
     apr_init();
     for (size_t i = 0; apr_backend_at(i); i++) printf("%s ", apr_backend_at(i));
@@ -215,5 +217,6 @@ int main(void) {
     check_threads();
     check_products();
     check_bytes();
+    check_packed();
     return 0;
 }

@@ -2,19 +2,14 @@
 
 import json
 import shutil
-from dataclasses import replace
 from functools import cache
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import apr
-from apr.formats.opening import open_source
-from apr.mapping.to_gguf import to_gguf
-from apr.tensors.data import in_memory
-from apr.tensors.options import Access
-from apr.tensors.source import Tensor
 from tests.mapping import converter
 from tests.mapping.test_families import assert_same_tensors, keys_of
 from tests.mapping.tiny_models import TINY, save_tiny_model
@@ -86,30 +81,21 @@ def test_a_prediction_layer_that_is_counted_and_absent(changed, tmp_path):
 
 
 def test_gpt_oss_keeps_the_bytes_of_mxfp4_experts(saved, changed, tmp_path):
-    """The converter reads the published blocks and scales, and the rules take them as MXFP4 tensors."""
+    """The converter reads the published blocks and scales."""
     folder = changed("gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}})
-    weights, generator, unpacked = load_file(folder / "model.safetensors"), np.random.default_rng(0), {}
+    weights, generator = load_file(folder / "model.safetensors"), np.random.default_rng(0)
     for name in [name for name in weights if name.endswith("_proj")]:
         count, columns, rows = weights.pop(name).shape
         codes = generator.integers(0, 16, (count, rows, columns // 32, 32), np.uint8)
         scales = generator.integers(120, 126, codes.shape[:-1], np.uint8)
         weights |= {f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scales": scales}
-        blocks = np.concatenate([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], axis=-1)
-        unpacked[f"{name}.weight"] = Tensor("MXFP4", (count, rows, columns), in_memory(blocks.tobytes()))
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    with pytest.raises(apr.UnsupportedError, match="quantized with 'mxfp4'"):
-        apr.convert(folder, tmp_path / "out.gguf")
-
-    theirs = open_source(
-        converter.convert(folder, tmp_path / "theirs.gguf", splitting_rule="qwen2"), Access()
-    )
-    source = open_source(saved("gpt-oss"), Access())
-    plain = {name: tensor for name, tensor in source.tensors.items() if not name.endswith("_proj")}
-    ours = to_gguf(replace(source, tensors=plain | unpacked), may_decode=False).tensors
-    experts = [name for name, tensor in theirs.tensors.items() if tensor.dtype == "MXFP4"]
-    assert len(experts) == 6
-    for name in experts:
-        assert ours[name][:2] == theirs.tensors[name][:2]
-        assert ours[name].data.read() == theirs.tensors[name].data.read()
-    source.close()
-    theirs.close()
+    theirs = converter.convert(folder, tmp_path / "theirs.gguf", splitting_rule="qwen2")
+    for options in ({}, {"quantize": "mxfp4_moe"}):
+        report = apr.convert(folder, tmp_path / "ours.gguf", sync=False, **options)
+        assert "repacked 6 tensors as MXFP4, with no loss" in report.notes
+        found, expected = (
+            {t.name: t.data for t in gguf.GGUFReader(path).tensors if t.tensor_type.name == "MXFP4"}
+            for path in (tmp_path / "ours.gguf", theirs)
+        )
+        np.testing.assert_equal(found, expected)

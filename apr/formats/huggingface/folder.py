@@ -31,6 +31,7 @@ ATTACHED = (
     "processor_config.json",
     "video_preprocessor_config.json",
     "quantize_config.json",
+    "hf_quant_config.json",
     "tokenizer*",
     "vocab*",
     "merges.txt",

@@ -3,19 +3,20 @@
 import threading
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, ClassVar
 
 from apr import _kernels
 from apr.storage.pages import allocate
 from apr.tensors.data import Data, GroupedData
 
-# Two, because some threads still finish one matrix while others start on the next.
-_MOST_LOADED = 2
-_loaded: deque["weakref.ref[Transposed]"] = deque()
 _lock = threading.RLock()  # The source may be a transposed matrix too.
 
 
 class Transposed(GroupedData):
+    # Two, because some threads still finish one matrix while others start on the next.
+    most_loaded: ClassVar[int] = 2
+    loaded: ClassVar[deque["weakref.ref[Transposed]"]] = deque()
+
     def __init__(self, source: Data, rows: int, columns: int) -> None:
         self._source, self._rows, self._columns = source, rows, columns
         self._matrix: memoryview | None = None
@@ -24,7 +25,7 @@ class Transposed(GroupedData):
         self.unit = self.group // rows
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Transposed, (self._source, self._rows, self._columns)
+        return type(self), (self._source, self._rows, self._columns)
 
     def expect(self, start: int, stop: int) -> None:
         self._source.expect(0, self.size)
@@ -37,11 +38,11 @@ class Transposed(GroupedData):
     def _load(self) -> memoryview:
         with _lock:
             if self._matrix is None:
-                if len(_loaded) >= _MOST_LOADED and (oldest := _loaded.popleft()()):
+                if len(self.loaded) >= self.most_loaded and (oldest := self.loaded.popleft()()):
                     oldest._matrix = None
                     oldest._source.release(0, oldest.size)
                 self._matrix = _whole(self._source)
-                _loaded.append(weakref.ref(self))
+                self.loaded.append(weakref.ref(self))
             return self._matrix
 
 

@@ -1,0 +1,88 @@
+"""bitsandbytes' NF4 and FP4: a table's entry times a block's `absmax`, in blocks that run on across rows."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from apr.checkpoints.parts import Parts, Weight, ceil_div, count_setting
+from apr.checkpoints.quantization_config import unsupported
+from apr.checkpoints.scaled import FLOAT_SIZE, Scaled, joined, part_of
+from apr.constants import KIB, MAX_DIMENSIONS
+from apr.errors import FormatError, check_limit, located
+from apr.metadata.values import parse_json
+from apr.tensors.data import Data
+
+NAME = "bitsandbytes"
+OWN_TENSORS = r"\.((nested_)?(absmax|quant_map)|quant_state\.\w+|SCB)$"
+
+_LARGEST_STATE = 64 * KIB
+
+
+def weights(parts: Parts, settings: Mapping[str, Any]) -> Iterator[Weight]:
+    if settings.get("load_in_8bit"):
+        raise unsupported("bitsandbytes of 8 bits", "its NF4 and FP4")
+    for kind in ("nf4", "fp4"):
+        ending = f".quant_state.bitsandbytes__{kind}"
+        for name in parts.stems(ending):
+            yield _weight(parts, name, name + ending)
+
+
+def _weight(parts: Parts, name: str, state_name: str) -> Weight:
+    text = parts.take(state_name, ("U8",)).data
+    with located(f"tensor {state_name!r}"):
+        check_limit("its size", text.size, _LARGEST_STATE)
+        state = parse_json(text.read(), "its state")
+        shape = state.get("shape") if isinstance(state, dict) else None
+        if not isinstance(shape, list) or not 0 < len(shape) <= MAX_DIMENSIONS:
+            raise FormatError(f"it must give the weight's shape, found {shape!r:.60}")
+        count = math.prod(count_setting({"shape": length}, "shape") for length in shape)
+        block = count_setting(state, "blocksize")
+        if block % 2:
+            raise FormatError(f"its blocksize must be even, found {block}")
+    codes = parts.take(name).data  # The bytes may be stored as any type.
+    if codes.size != ceil_div(count, 2):
+        raise FormatError(
+            f"tensor {name!r}: the shape {shape} needs {ceil_div(count, 2):,} bytes, found {codes.size:,}"
+        )
+    scales = _scales(parts, name, state, ceil_div(count, block))
+    levels = parts.floats(f"{name}.quant_map", (16,))
+    return Weight(
+        name, name, tuple(shape), _in_blocks(codes, count, block, levels, scales, parts.place(name))
+    )
+
+
+def _scales(parts: Parts, name: str, state: Mapping[str, Any], count: int) -> Data:
+    """With double quantization, the scales are bytes in blocks of their own, around an offset."""
+    if "nested_blocksize" not in state:
+        return parts.floats(f"{name}.absmax", (count,))
+    block, offset = count_setting(state, "nested_blocksize"), state.get("nested_offset")
+    if not isinstance(offset, int | float) or not abs(offset) < 3e38:
+        raise FormatError(f"tensor {name!r}: its nested_offset must be a finite number, found {offset!r:.60}")
+    codes = parts.take(f"{name}.absmax", ("U8",), (count,)).data
+    levels = parts.floats(f"{name}.nested_quant_map", (256,))
+    scales = parts.floats(f"{name}.nested_absmax", (ceil_div(count, block),))
+    return _in_blocks(codes, count, block, levels, scales, parts.place(name), offset)
+
+
+def _in_blocks(
+    codes: Data, count: int, block: int, levels: Data, scales: Data, place: str, offset: float = 0
+) -> Data:
+    """`count` values, as a matrix with a block for each row, and then the shorter last block."""
+    packing, per_byte = ("nibbles_high", 2) if levels.size == 16 * FLOAT_SIZE else ("bytes", 1)
+    whole, rest = divmod(count, block)
+    return joined(
+        [
+            Scaled(
+                part_of(codes, first * block // per_byte, ceil_div(rows * columns, per_byte)),
+                packing,
+                (rows, columns),
+                levels=levels,
+                scales=part_of(scales, FLOAT_SIZE * first, FLOAT_SIZE * rows),
+                block=(1, columns),
+                offset=offset,
+                place=place,
+            )
+            for first, rows, columns in ((0, whole, block), (whole, 1, rest))
+            if rows and columns
+        ]
+    )

@@ -1,0 +1,108 @@
+"""FP8: a byte for each weight, times a scale for the tensor, for each row, or for each block."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from apr.checkpoints.parts import Parts, Weight, block_setting, ceil_div, misshapen
+from apr.checkpoints.scaled import Scaled, joined, levels_of, looked_up, part_of
+from apr.dtypes import KERNEL_FLOATS
+from apr.errors import FormatError
+from apr.tensors.data import Data, in_memory
+from apr.tensors.recoded import recoded
+from apr.tensors.source import Tensor
+
+NAME = "FP8"
+OWN_TENSORS = r"(weight_scale|_scale_inv|qscale_weight)$"
+
+FP8_TYPES = ("F8_E4M3", "F8_E5M2")
+Block = tuple[int, int]  # the rows and columns that share a scale, where 0 is all of them
+BY_TENSOR, BY_ROW = (0, 0), (1, 0)
+SIGNED_BYTES = levels_of([*range(128), *range(-128, 0)])
+
+_EXPONENT_TYPES = ("F8_E8M0", "U8")
+_POWERS_OF_TWO = levels_of([*(2.0 ** (code - 127) for code in range(255)), math.nan])
+
+
+def fp8_levels(dtype: str) -> bytes:
+    return recoded(Tensor(dtype, (256,), in_memory(bytes(range(256)))), "F32", dtype).data.read()
+
+
+_LEVELS = {"F8_E4M3": b"", "F8_E5M2": fp8_levels("F8_E5M2"), "I8": SIGNED_BYTES}
+
+
+def weights(parts: Parts, settings: Mapping[str, Any]) -> Iterator[Weight]:
+    by_block = settings.get("weight_block_size") is not None
+    blocks = [block_setting(settings, "weight_block_size")] if by_block else [BY_TENSOR, BY_ROW]
+    return fp8_weights(parts, blocks)
+
+
+def fp8_weights(parts: Parts, blocks: Sequence[Block]) -> Iterator[Weight]:
+    """Every FP8 tensor with its scale. Despite its name, `_scale_inv` is a factor too."""
+    for name in [name for name, tensor in parts.left.items() if tensor.dtype in FP8_TYPES]:
+        known_as = (f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('weight')}qscale_weight")
+        if scale := next((each for each in known_as if each in parts.left), None):
+            yield byte_weight(parts, name, scale, blocks)
+
+
+def byte_weight(
+    parts: Parts, name: str, scale_name: str, blocks: Sequence[Block], zero_name: str | None = None
+) -> Weight:
+    """A matrix of FP8 or int8, or a stack of them, whose scales must suit one of `blocks`."""
+    codes = parts.take(name, tuple(_LEVELS))
+    if len(codes.shape) not in (2, 3):
+        raise misshapen(name, codes, "of a matrix, or of a stack of them")
+    scale = parts.take(scale_name, (*KERNEL_FLOATS, *_EXPONENT_TYPES))
+    rows, columns = codes.shape[-2:]
+    if scale.elements == 1 and len(scale.shape) < 2 and BY_TENSOR in blocks:
+        count, rows = 1, codes.elements // columns
+        block = rows, columns
+    else:
+        count, block = math.prod(codes.shape[:-2]), _block_of(codes, scale_name, scale, blocks)
+    if scale.dtype in _EXPONENT_TYPES:
+        scales = looked_up(scale.data, "bytes", _as_matrix(scale), _POWERS_OF_TWO)
+    else:
+        scales = parts.as_float32(scale_name, scale)
+    zeros = None
+    if zero_name:
+        zero = parts.take(zero_name, ("I8",), scale.shape)
+        zeros = looked_up(zero.data, "bytes", _as_matrix(zero), SIGNED_BYTES)
+
+    def share(data: Data, index: int) -> Data:
+        return part_of(data, index * data.size // count, data.size // count)
+
+    matrices: list[Data] = [
+        Scaled(
+            share(codes.data, index),
+            "e4m3" if codes.dtype == "F8_E4M3" else "bytes",
+            (rows, columns),
+            levels=_LEVELS[codes.dtype],
+            scales=share(scales, index),
+            zeros=zeros and share(zeros, index),
+            block=block,
+            place=parts.place(name),
+        )
+        for index in range(count)
+    ]
+    return Weight(name, name, codes.shape, joined(matrices))
+
+
+def _as_matrix(tensor: Tensor) -> tuple[int, int]:
+    columns = tensor.shape[-1] if tensor.shape else 1
+    return tensor.elements // columns, columns
+
+
+def _block_of(codes: Tensor, name: str, scale: Tensor, blocks: Sequence[Block]) -> Block:
+    """Tools differ in the axes of length 1 that they give a scale, so only the others are compared."""
+    *stack, rows, columns = codes.shape
+    sizes = [(min(height or rows, rows), min(width or columns, columns)) for height, width in blocks]
+    grids = {size: [*stack, ceil_div(rows, size[0]), ceil_div(columns, size[1])] for size in sizes}
+    found = [length for length in scale.shape if length != 1]
+    fitting = [size for size, grid in grids.items() if [length for length in grid if length != 1] == found]
+    if len(scale.shape) == len(codes.shape):
+        fitting = [size for size in fitting if grids[size] == list(scale.shape)]
+    if not fitting:
+        raise misshapen(name, scale, " or ".join(map(str, grids.values())))
+    if len(fitting) > 1:
+        raise FormatError(f"tensor {name!r}: its shape suits blocks of both {fitting[0]} and {fitting[1]}")
+    return fitting[0]

@@ -1,0 +1,53 @@
+"""NVFP4 in GGUF, where a weight's own scale is a second tensor that llama.cpp applies after the product."""
+
+from dataclasses import replace
+
+from apr.tensors.data import Data, GroupedData
+from apr.tensors.recoded import recoded
+from apr.tensors.source import Source
+
+
+def scale_name(weight: str) -> str:
+    return f"{weight.removesuffix('weight')}scale"
+
+
+def scaled_weights(source: Source) -> list[str]:
+    tensors = source.tensors
+    weights = (
+        name for name, tensor in tensors.items() if tensor.dtype == "NVFP4" and name.endswith(".weight")
+    )
+    return [name for name in weights if tensors.get(scale_name(name), ())[:2] == ("F32", (1,))]
+
+
+def with_scales_applied(source: Source, dtype: str) -> Source:
+    """Those weights as plain ones of `dtype`, for a reader that knows nothing of the second tensor."""
+    names = scaled_weights(source)
+    if not names:
+        return source
+    tensors = dict(source.tensors)
+    for name in names:
+        place = f"{source.name}: tensor {name!r}"
+        floats = recoded(tensors[name], "F32", place)
+        data = _Multiplied(floats.data, tensors.pop(scale_name(name)).data)
+        tensors[name] = recoded(floats._replace(data=data, alias=None, was_quantized=True), dtype, place)
+    tensors = {
+        name: tensor._replace(alias=None) if tensor.alias in names or tensor.alias not in tensors else tensor
+        for name, tensor in tensors.items()
+    }
+    return replace(source, tensors=tensors).noting(f"multiplied {len(names):,} NVFP4 weights by their scales")
+
+
+class _Multiplied(GroupedData):
+    group = unit = 4
+
+    def __init__(self, values: Data, factor: Data) -> None:
+        self._values, self._factor, self.size = values, factor, values.size
+
+    def expect(self, start: int, stop: int) -> None:
+        self._values.expect(start, stop)
+
+    def compute(self, first: int, last: int, out: memoryview) -> None:
+        import numpy as np
+
+        self._values.read_into(first * self.group, out)
+        np.frombuffer(out, np.float32)[:] *= np.frombuffer(self._factor.read(), np.float32)

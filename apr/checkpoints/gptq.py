@@ -1,0 +1,87 @@
+"""GPTQ: (code - zero) * scale in groups of inputs, stored as [in, out] with the codes packed along `in`."""
+
+from array import array
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from apr.checkpoints.parts import Blocks, Parts, Weight, ceil_div, count_setting, misshapen
+from apr.checkpoints.quantization_config import unsupported
+from apr.checkpoints.repacked import as_q4_0
+from apr.checkpoints.scaled import UNSIGNED, Scaled, TransposedPart, looked_up
+from apr.dtypes import KERNEL_FLOATS
+from apr.tensors.data import Data
+
+NAME = "GPTQ"
+OWN_TENSORS = r"\.(qweight|qzeros|scales|g_idx)$"
+
+_KNOWN = "GPTQ of 4 or 8 bits, in the formats gptq and gptq_v2"
+# The first format stores each zero less one. GPTQModel subtracts that from whole words, so a zero of 0
+# borrows from its neighbour, and adding to whole words undoes it.
+_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
+_EIGHTS = 0x88888888
+
+
+def weights(parts: Parts, settings: Mapping[str, Any]) -> Iterator[Weight]:
+    form = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    if settings.get("is_marlin_format"):
+        form = "marlin"
+    if form not in ("gptq", "gptq_v2"):
+        raise unsupported(f"GPTQ in the format {form!r:.60}", _KNOWN)
+    for module in parts.stems(".qweight"):
+        yield _weight(parts, module, settings, less_one=form == "gptq")
+
+
+def _weight(parts: Parts, module: str, settings: Mapping[str, Any], *, less_one: bool) -> Weight:
+    name = f"{module}.qweight"
+    packed = parts.take(name, ("I32",), (None, None))
+    words, rows = packed.shape
+    bits, group = count_setting(settings, "bits"), count_setting(settings, "group_size", also=[-1])
+    zeros = parts.take(f"{module}.qzeros", ("I32",), (None, None))
+    by_module = bool(settings.get("dynamic"))  # Then only the shapes tell each module's settings.
+    if by_module:
+        bits = 32 * zeros.shape[1] // rows
+    if bits not in _ONE_IN_EACH_FIELD:
+        raise unsupported(f"GPTQ of {bits} bits", _KNOWN)
+    per_word = 32 // bits
+    columns = words * per_word
+    group = columns if group == -1 else min(group, columns)
+    if by_module and zeros.shape[0] != ceil_div(columns, group) and columns % zeros.shape[0] == 0:
+        group = columns // zeros.shape[0]
+    groups = ceil_div(columns, group)
+    if rows % per_word or zeros.shape != (groups, rows // per_word):
+        raise misshapen(f"{module}.qzeros", zeros, f"[{groups}, {rows / per_word:g}]")
+    scales = parts.take(f"{module}.scales", KERNEL_FLOATS, (groups, rows))
+    scales = scales._replace(shape=(rows, groups), data=TransposedPart(scales.data, groups, rows))
+    index = None
+    if settings.get("desc_act") or f"{module}.g_idx" in parts.left:
+        index = parts.take(f"{module}.g_idx", ("I32",), (columns,)).data
+        if index.read() == _in_order(columns, group):
+            index = None
+
+    codes, packing = TransposedPart(packed.data, words, rows), "nibbles" if bits == 4 else "bytes"
+    increment = _ONE_IN_EACH_FIELD[bits] * less_one
+    zero_words = TransposedPart(zeros.data, *zeros.shape)
+    values = Scaled(
+        codes,
+        packing,
+        (rows, columns),
+        levels=UNSIGNED[bits],
+        scales=parts.as_float32(f"{module}.scales", scales),
+        zeros=looked_up(zero_words, f"{packing}_down", (rows, groups), UNSIGNED[bits], increment),
+        block=(1, group),
+        group_index=index,
+        place=parts.place(name),
+    )
+
+    def repack() -> Data | None:
+        symmetric = zeros.data.read() == (_EIGHTS - increment).to_bytes(4, "little") * zeros.elements
+        return as_q4_0(codes, scales, columns, group, parts.place(name)) if symmetric else None
+
+    blocks = Blocks("Q4_0", repack) if bits == 4 and index is None else None
+    return Weight(f"{module}.weight", name, (rows, columns), values, blocks)
+
+
+@lru_cache(maxsize=8)
+def _in_order(columns: int, group: int) -> bytes:
+    return array("i", (column // group for column in range(columns))).tobytes()

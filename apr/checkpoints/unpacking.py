@@ -1,0 +1,145 @@
+"""Putting a scheme's weights in place of its tensors, so that none of those is left over or lost."""
+
+import re
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from importlib import import_module
+from types import ModuleType
+
+from apr.checkpoints.parts import Parts, Weight
+from apr.checkpoints.quantization_config import Scheme, SchemeError, unsupported, without_scheme
+from apr.checkpoints.scaled import joined, part_of
+from apr.errors import FormatError, some_of
+from apr.tensors.ops.transposed import Transposed
+from apr.tensors.recoded import recoded
+from apr.tensors.source import Source, Tensor
+
+# The module for each quant_method. It has a NAME, a pattern of its OWN_TENSORS, and `weights`.
+_READERS = {
+    "fp8": "fp8",
+    "fbgemm_fp8": "fp8",
+    "compressed-tensors": "compressed_tensors",
+    "gptq": "gptq",
+    "awq": "awq",
+    "bitsandbytes": "bitsandbytes",
+    "mxfp4": "mxfp4",
+    "modelopt": "modelopt",
+}
+
+# Scales with which a runtime quantizes a weight's inputs, and the attention cache.
+_FOR_INPUTS = re.compile(r"[._](input_(global_scale|scale(_ub)?|zero_point)|activation_scale|qscale_act)$")
+_FOR_CACHE = re.compile(r"(attn|attention)\.(([qkv]|kv)_(scale|zero_point)|[kv]_proj\.([kv]|output)_scale)$")
+
+# GPT-2's layers hold [in, out], and the tools that pack only linear layers transpose them first.
+_CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
+_LINEAR_ONLY = ("gptq", "awq", "bitsandbytes")
+
+# llama.cpp loads a weight's `.scale` in any model, but not every graph applies it. These do.
+_SCALED_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+_SCALED_WEIGHTS = re.compile(r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj\.weight$")
+
+
+def scheme_name(scheme: Scheme) -> str:
+    if scheme.method not in _READERS:
+        return scheme.method
+    form = scheme.settings.get("quant_algo") or scheme.settings.get("bnb_4bit_quant_type")
+    return str(_reader(scheme).NAME) + (f" {str(form).upper():.40}" if form else "")
+
+
+def unpack_scheme(
+    source: Source, scheme: Scheme, dtype: str, blocks: Container[str], *, for_llama_cpp: bool
+) -> Source:
+    reader, parts = _reader(scheme), Parts(source)
+    weights: list[Weight] = list(reader.weights(parts, scheme.settings))
+    unused = [name for name in parts.left if _FOR_INPUTS.search(name) or _FOR_CACHE.search(name)]
+    for name in unused:
+        del parts.left[name]
+    _refuse_leftovers(parts.left, reader)
+    if not (weights or unused):
+        if not scheme.in_config:
+            return source
+        raise SchemeError(
+            f"its config says that it is quantized with {scheme.method!r}, but no tensor is. "
+            "If the weights are plain, remove quantization_config from config.json"
+        )
+
+    unpacked = {}
+    for weight in (_in_model_layout(weight, scheme) for weight in weights):
+        may_scale = for_llama_cpp and _llama_cpp_scales(weight, scheme)
+        name, tensor = _as_blocks(weight, blocks, may_scale=may_scale) or _as_floats(weight, dtype, parts)
+        unpacked[weight.replaces] = name, tensor._replace(was_quantized=True)
+    notes = [f"unpacked {len(weights):,} weights from {scheme_name(scheme)}"]
+    if unused:
+        notes.append(f"left out the scales for quantizing activations: {some_of(unused, 1)}")
+    tensors = _in_order(list(source.tensors), parts.left, unpacked)
+    return replace(source, tensors=tensors, files=without_scheme(source)).noting(*notes)
+
+
+def _reader(scheme: Scheme) -> ModuleType:
+    if scheme.method not in _READERS:
+        raise unsupported(f"the method {scheme.method!r}", ", ".join(_READERS))
+    return import_module(f"apr.checkpoints.{_READERS[scheme.method]}")
+
+
+def _refuse_leftovers(left: Mapping[str, Tensor], reader: ModuleType) -> None:
+    own = re.compile(reader.OWN_TENSORS)
+    for name, tensor in left.items():
+        if own.search(name):
+            raise FormatError(f"tensor {name!r}: it is part of {reader.NAME}, but of no weight that is whole")
+        is_bytes = tensor.dtype in ("U8", "I8", "I32") and name.endswith(".weight")
+        if is_bytes or tensor.dtype.startswith(("F8", "F4")):
+            raise FormatError(f"tensor {name!r}: it is {tensor.dtype}, and lacks the scales of {reader.NAME}")
+
+
+def _in_model_layout(weight: Weight, scheme: Scheme) -> Weight:
+    if scheme.model_type in _CONV1D_MODELS and scheme.method in _LINEAR_ONLY and _CONV1D.search(weight.name):
+        return weight._replace(blocks=None, transposed_name=weight.name)
+    return weight
+
+
+def _llama_cpp_scales(weight: Weight, scheme: Scheme) -> bool:
+    return scheme.model_type in _SCALED_MODELS and bool(_SCALED_WEIGHTS.search(weight.name))
+
+
+def _as_blocks(weight: Weight, wanted: Container[str], *, may_scale: bool) -> tuple[str, Tensor] | None:
+    blocks = weight.blocks
+    if blocks is None or blocks.dtype not in wanted or (blocks.scale != 1 and not may_scale):
+        return None
+    data = blocks.make()
+    if data is None:
+        return None
+    return weight.name, Tensor(blocks.dtype, weight.shape, data, scale=blocks.scale)
+
+
+def _as_floats(weight: Weight, dtype: str, parts: Parts) -> tuple[str, Tensor]:
+    tensor = recoded(Tensor("F32", weight.shape, weight.values), dtype, parts.place(weight.replaces))
+    if weight.transposed_name is None:
+        return weight.name, tensor
+    if len(weight.shape) < 2:
+        raise FormatError(f"tensor {weight.name!r}: it must be a matrix, found {list(weight.shape)}")
+    *stack, rows, columns = weight.shape
+    size = tensor.data.size * rows * columns // tensor.elements
+    matrices = (part_of(tensor.data, start, size) for start in range(0, tensor.data.size, size))
+    data = joined([Transposed(matrix, rows, columns) for matrix in matrices])
+    return weight.transposed_name, Tensor(dtype, (*stack, columns, rows), data)
+
+
+def _in_order(
+    names: Sequence[str], plain: Mapping[str, Tensor], unpacked: Mapping[str, tuple[str, Tensor]]
+) -> dict[str, Tensor]:
+    """Each weight stands where its codes stood, so that a file is still read from front to back."""
+    tensors: dict[str, Tensor] = {}
+    for old in names:
+        if old in unpacked:
+            name, tensor = unpacked[old]
+        elif old in plain:
+            name, tensor = old, plain[old]
+            if tensor.alias not in plain:
+                tensor = tensor._replace(alias=None)
+        else:
+            continue
+        if name in tensors:
+            raise FormatError(f"it has the tensor {name!r} both packed and plain")
+        tensors[name] = tensor
+    return tensors
