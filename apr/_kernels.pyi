@@ -18,6 +18,7 @@ def recode(
     importance: _Bytes | None,
     first: int,
     threads: int,
+    feedback: tuple[_Bytes, _Bytes] | None = None,
 ) -> tuple[int, float] | None: ...
 def find_invalid(data: _Bytes, type: str) -> int | None: ...
 def linear(

@@ -24,6 +24,10 @@ cdef extern from "apr.h" nogil:
         const void *values
         size_t columns, first
 
+    ctypedef struct apr_feedback:
+        const unsigned char *order
+        const void *shares
+
     ctypedef struct apr_run:
         apr_type source "from"
         apr_type target "to"
@@ -31,6 +35,7 @@ cdef extern from "apr.h" nogil:
         void *dst
         size_t count
         apr_importance importance
+        const apr_feedback *feedback
         bint huge
 
     ctypedef struct apr_fault:
@@ -179,12 +184,16 @@ def use_backend(str name):
     apr_use_backend(names.index(name.lower()))
 
 
-def recode(src, str src_type, dst, str dst_type, importance, size_t first, size_t threads):
-    """Convert whole blocks. Returns None, or the index in `src` and the value of the first fault."""
+def recode(src, str src_type, dst, str dst_type, importance, size_t first, size_t threads, feedback=None):
+    """Convert whole blocks. Returns None, or the index in `src` and the value of the first fault.
+
+    `feedback` is the order and the shares of apr.h's apr_feedback.
+    """
+    cdef apr_feedback within_block
     cdef apr_run run
     cdef apr_fault fault
     cdef bint succeeded
-    cdef Bytes source = borrow(src), target, weights
+    cdef Bytes source = borrow(src), target, weights, order, shares
     run.source, run.target = type_named(src_type), type_named(dst_type)
     cdef const apr_layout *layout = apr_layout_of(run.target)
     if not apr_is_writable(run.target):
@@ -201,6 +210,15 @@ def recode(src, str src_type, dst, str dst_type, importance, size_t first, size_
         run.importance = apr_importance(weights.start, weights.size // 4, first % (weights.size // 4))
         if not apr_importance_is_valid(&run.importance):
             raise ValueError("importance must be finite and not negative")
+    run.feedback = NULL
+    if feedback is not None and run.count:
+        order, shares = borrow(feedback[0]), borrow(feedback[1])
+        if not run.importance.columns == order.size == layout.block_length or shares.size != 4 * order.size**2:
+            raise ValueError(f"feedback needs the importance, order and shares of one block of {dst_type}")
+        if apr_find_invalid(type_named("F32"), shares.start, shares.size // 4) < shares.size // 4:
+            raise ValueError("the shares of feedback must be finite")
+        within_block = apr_feedback(<const unsigned char *>order.start, shares.start)
+        run.feedback = &within_block
     with nogil:
         succeeded = apr_recode(&run, threads, &fault)
     if not succeeded and fault.out_of_memory:

@@ -34,6 +34,16 @@ typedef struct {
     size_t columns, first;
 } apr_importance;
 
+/* Error feedback within a block. It needs importance for exactly one block's columns. The types that use no
+ * importance ignore it. */
+typedef struct {
+    /* The columns in the order of rounding. Those of each aligned run of 4, 8, 16 or 32 stay together. */
+    const uint8_t *order;
+    /* float32 [from][to]: the share of one column's error that is added to another. It is zero unless `to` is
+     * rounded later. */
+    const void *shares;
+} apr_feedback;
+
 /* `count` elements, in whole blocks of both types, to be converted from one type to the other. */
 typedef struct {
     apr_type from, to;
@@ -41,6 +51,7 @@ typedef struct {
     void *dst;
     size_t count;
     apr_importance importance;
+    const apr_feedback *feedback; /* or NULL */
     /* apr_recode sets these two for the kernels. */
     bool huge;         /* the output is too large to stay in the caches */
     const void *state; /* what the encoder's `prepare` made of the importance */

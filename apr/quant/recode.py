@@ -23,11 +23,13 @@ def recode(
     first: int = 0,
     importance: "_Bytes | None" = None,
     threads: int = 1,
+    feedback: "tuple[_Bytes, _Bytes] | None" = None,
 ) -> None:
     """Quantize, dequantize, cast or requantize whole blocks from `src` into `dst`.
 
     `shape` is the whole tensor's, and `first` the flat index of the run's first element. `importance` is
     one float32 for each column. A QuantizationError names the first element that `dst_type` cannot hold.
+    `feedback`, for rows of one block, is the order and the shares of `apr_feedback` in csrc/apr.h.
     """
     if importance is not None:
         size, columns = memoryview(importance).nbytes, shape[-1] if shape else 1  # type: ignore[arg-type]
@@ -35,7 +37,7 @@ def recode(
             raise ValueError(
                 f"importance must have one weight for each of {columns} columns, not {size // 4}"
             )
-    fault = _kernels.recode(src, src_type.name, dst, dst_type.name, importance, first, threads)
+    fault = _kernels.recode(src, src_type.name, dst, dst_type.name, importance, first, threads, feedback)
     if fault is not None:
         index, value = fault
         raise QuantizationError(

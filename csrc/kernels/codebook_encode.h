@@ -168,21 +168,28 @@ INLINE vfloat correction_of_d(vfloat sum_xx, vfloat sum_xy, vfloat sum_yy) {
     return fitted * fused(shrinkage, splat(COMPENSATION), splat(1.0f));
 }
 
-INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const vfloat *importance,
-                          uintptr_t ahead, packed_blocks *out) {
+/* The factor of x^2 in an element's weight. False if the block cannot hold its values. */
+INLINE bool find_emphasis(apr_type type, const vfloat *x, vfloat *emphasis) {
     const codebook_format format = format_of(type);
-    const size_t length = (size_t)format.group_length, count = SUPER_BLOCK / length;
     vfloat sum_squares = splat(0.0f), peak = splat(0.0f);
     for (size_t i = 0; i < SUPER_BLOCK; i++) {
         sum_squares = fused(x[i], x[i], sum_squares);
         peak = greater(peak, magnitude(x[i]));
     }
     const float reach = format.unit * (float)(2 * format.highest_s + 1) * highest_level(type);
-    if (!all_below(sum_squares, INFINITY) || !all_below(peak, F16_LIMIT * reach)) return false;
+    *emphasis = reciprocal(sum_squares * (1.0f / (EMPHASIS * SUPER_BLOCK)));
+    return all_below(sum_squares, INFINITY) && all_below(peak, F16_LIMIT * reach);
+}
+
+INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const vfloat *importance,
+                          uintptr_t ahead, packed_blocks *out) {
+    const codebook_format format = format_of(type);
+    const size_t length = (size_t)format.group_length, count = SUPER_BLOCK / length;
+    vfloat emphasis;
+    if (!find_emphasis(type, x, &emphasis)) return false;
 
     weighted_group groups[MAX_GROUPS];
     vfloat unsigned_x[SUPER_BLOCK], w[SUPER_BLOCK];
-    const vfloat emphasis = reciprocal(sum_squares * (1.0f / (EMPHASIS * SUPER_BLOCK)));
     for (size_t j = 0; j < count; j++) {
         groups[j].x = unsigned_x + j * length;
         groups[j].w = w + j * length;
@@ -227,4 +234,11 @@ INLINE vuint high_bits(const vuint *indices, int count, int width) {
     return word;
 }
 
-#define CODEBOOK_ENCODER(type) LANE_ENCODER(encode_##type, APR_##type, run->importance.values != NULL)
+#include "codebook_feedback.h"
+
+#define CODEBOOK_ENCODER(type)                                              \
+    LANE_ENCODER(search_##type, APR_##type, run->importance.values != NULL) \
+    FEEDBACK_ENCODER(type)                                                  \
+    static bool encode_##type(const apr_run *run) {                         \
+        return run->feedback ? feedback_##type(run) : search_##type(run);   \
+    }

@@ -62,6 +62,16 @@ INLINE vfloat choose_super_scale(apr_type type, vfloat least, vfloat wanted, int
     return d + pick(less(d, least), splat(0x1p-24f), splat(0.0f)); /* a subnormal may have lost much */
 }
 
+/* The d and dmin that span every group, and suit the dominant one. */
+INLINE super_scales span_groups(apr_type type, bool weighted, const group *groups, vfloat least_d,
+                                vfloat least_dmin) {
+    const scale_and_min dominant = search_dominant_group(type, weighted, groups);
+    const int tries = weighted ? 3 : 1;
+    return super_scales_of(choose_super_scale(type, least_d, magnitude(dominant.scale), tries),
+                           choose_super_scale(type, least_dmin, magnitude(dominant.min), tries) *
+                               -groups[0].min_sign);
+}
+
 INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const vfloat *importance,
                           uintptr_t ahead, packed_blocks *out) {
     const size_t length = format_of(type).group_length;
@@ -76,11 +86,7 @@ INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const v
 
     super_scales super = {0};
     if (is_super_block(type)) {
-        const scale_and_min dominant = search_dominant_group(type, weighted, groups);
-        const int tries = weighted ? 3 : 1;
-        super = super_scales_of(choose_super_scale(type, least_d, magnitude(dominant.scale), tries),
-                                choose_super_scale(type, least_dmin, magnitude(dominant.min), tries) *
-                                    -groups[0].min_sign);
+        super = span_groups(type, weighted, groups, least_d, least_dmin);
         pack_super_scales(type, out, &super);
     }
     for (size_t j = 0; j < group_count(type); j++) {
@@ -91,9 +97,13 @@ INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const v
     return true;
 }
 
+#include "encode_feedback.h"
+
 #define SEARCH_ENCODER(type)                                                      \
     LANE_ENCODER(plain_##type, APR_##type, false)                                 \
     LANE_ENCODER(weighted_##type, APR_##type, true)                               \
+    FEEDBACK_ENCODER(type)                                                        \
     static bool encode_##type(const apr_run *run) {                               \
+        if (run->feedback) return feedback_##type(run);                           \
         return run->importance.values ? weighted_##type(run) : plain_##type(run); \
     }

@@ -9,3 +9,5 @@ INLINE vfloat trial_level(apr_type type, scale_and_min inverse, vfloat x) {
 INLINE vfloat nearest_code(apr_type type, scale_and_min inverse, vfloat x) {
     return trial_level(type, inverse, x) - format_of(type).lowest_level;
 }
+
+INLINE vfloat level_of_code(apr_type type, vfloat code) { return code + format_of(type).lowest_level; }

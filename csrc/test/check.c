@@ -83,6 +83,32 @@ static void check_encoders(void) {
     }
 }
 
+/* Feedback must give the same bytes on every backend, and finite values, even from awkward weights. */
+static void check_feedback(void) {
+    static float shares[SUPER_BLOCK * SUPER_BLOCK];
+    float importance[SUPER_BLOCK];
+    uint8_t order[SUPER_BLOCK];
+    for (apr_type to = 0; to < APR_TYPE_COUNT; to++) {
+        const size_t length = length_of(to), flip = next_random() % length, count = 19 * length;
+        if (length == 1) continue;
+        for (size_t i = 0; i < length; i++) {
+            order[i] = (uint8_t)(i ^ flip);
+            importance[i] = i % 7 ? fabsf(bell()) : 0.0f;
+            for (size_t j = 0; j < length; j++)
+                shares[i * length + j] = (j ^ flip) > (i ^ flip) ? 0.05f * bell() : 0.0f;
+        }
+        for (size_t i = 0; i < count; i++) write_value(APR_F32, input, i, awkward_value(to, i / length, i));
+        const apr_run run = {APR_F32,
+                             to,
+                             input,
+                             output,
+                             count,
+                             .importance = {importance, length, 0},
+                             .feedback = &(apr_feedback){order, shares}};
+        REQUIRE(compare_recode(run, next_random() % 64, 1), "finite values were refused");
+    }
+}
+
 static void check_decoders(void) {
     for (apr_type from = 0; from < APR_TYPE_COUNT; from++) {
         for (apr_type to = APR_F32; to <= APR_BF16; to++) {
@@ -215,6 +241,7 @@ int main(void) {
     check_streaming();
     check_streaming_q8_0();
     check_threads();
+    check_feedback();
     check_products();
     check_bytes();
     check_packed();

@@ -106,6 +106,8 @@ INLINE vfloat approximate_code(vfloat level) {
 /* The level whose code is nearest to `code`. The sum leaves that integer in the low byte. */
 INLINE vfloat level_near(vfloat code) { return look_up_level(LEVELS, float_bits(code + 0x1.8p23f)); }
 
+INLINE vfloat level_of_code(apr_type type, vfloat code) { return level_near(code); }
+
 INLINE vfloat trial_level(apr_type type, scale_and_min inverse, vfloat x) {
     return level_near(approximate_code(x * inverse.scale));
 }

@@ -100,7 +100,9 @@ INLINE void pack_codes(apr_type type, packed_blocks *out, size_t j, size_t quad,
 
 #define NIBBLE_ENCODER(type)                                                             \
     LANE_ENCODER(search_##type, APR_##type, true)                                        \
+    FEEDBACK_ENCODER(type)                                                               \
     static bool encode_##type(const apr_run *run) {                                      \
+        if (run->feedback) return feedback_##type(run);                                  \
         return run->importance.values ? search_##type(run) : round_run(APR_##type, run); \
     }
 
