@@ -21,6 +21,11 @@ class DType(NamedTuple):
     def quantized(self) -> bool:
         return self.block_length > 1
 
+    @property
+    def calibrated(self) -> bool:
+        """Whether calibration rounds it. The other block types are for models trained to fit them."""
+        return self.weighted or self.name == "Q8_0"
+
     def nbytes(self, shape: Sequence[int]) -> int:
         """The size of a tensor whose rows hold whole blocks."""
         return math.prod(shape) // self.block_length * self.block_bytes

@@ -114,6 +114,7 @@ GOALS["job-q4_0"] = Goal("SmolLM2-360M to pure Q4_0", "llama-quantize", 3, limit
 GOALS["job-gguf"] = Goal("GPT-2, F16 GGUF to Q4_K_M", "llama-quantize", 8)
 for name in ("IQ3_M", "IQ2_M"):
     GOALS[f"job-{name}"] = Goal(f"GPT-2, F16 GGUF to {name}", "llama-quantize", 12, 8)
+GOALS["calibrate"] = Goal("Granite 350M, calibrated Q4_K_M on 16,384 tokens", "four float32 passes", 1)
 for name in ("f32", "bf16"):
     title = "SmolLM2-360M, importance matrix of 16,384 tokens"
     GOALS[f"imatrix-{name}"] = Goal(title, f"llama-imatrix, {name.upper()} file", 1)

@@ -3,9 +3,12 @@
 The peer's files take minutes to make and never change, so they are kept in the cache folder.
 """
 
+import gettext
 import hashlib
 import os
+import sysconfig
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +24,14 @@ CALIBRATION_TOKENS = 16384
 # Python's manual, with runs of spaces closed up. Calibration never sees its second half.
 _MANUAL = " ".join(llamacpp.PROSE.split())
 CALIBRATION_TEXT, HELD_OUT_TEXT = _MANUAL[: len(_MANUAL) // 2], _MANUAL[len(_MANUAL) // 2 :]
+
+
+def unlike_text():
+    """Half German, from Debian's translation of apt, and half C, from Python's headers."""
+    messages = gettext.translation("apt", "/usr/share/locale", ["de"])._catalog
+    german = " ".join(" ".join(text for key, text in messages.items() if key).split())
+    code = Path(sysconfig.get_path("include"), "object.h").read_text("utf-8")
+    return f"{german[:20_000]}\n{' '.join(code.split())[:20_000]}"
 
 
 def _cached(model, name, make):

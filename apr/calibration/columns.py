@@ -4,6 +4,7 @@ An architecture's rules say only how elements move. So they are applied to tenso
 its own position, and one row of the result is read.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,32 +17,40 @@ from apr.mapping.families import family_of_config
 from apr.tensors.data import GroupedData
 from apr.tensors.source import Source, Tensor
 
+POSITION_BITS = 40  # The bits above these hold the tensor's number.
+
 
 class _Positions(GroupedData):
-    """0, 1, 2 and so on as int64. They pass for F64, which the rules move without looking at it."""
+    """Consecutive int64 numbers. They pass for F64, which the rules move without looking at it."""
 
     group = unit = 8
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, start: int, count: int) -> None:
+        self._start = start
         self.size = count * self.unit
 
     def compute(self, first: int, last: int, out: memoryview) -> None:
-        np.frombuffer(out, np.int64)[:] = np.arange(first, last)
+        np.frombuffer(out, np.int64)[:] = np.arange(self._start + first, self._start + last)
+
+
+def numbered(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Tensors of the same shapes, in which each element says where it is."""
+    return {
+        name: tensor._replace(dtype="F64", data=_Positions(number << POSITION_BITS, tensor.elements))
+        for number, (name, tensor) in enumerate(tensors.items())
+    }
 
 
 class GgufColumns:
     """`source` has Hugging Face's names. It is an error if its architecture has no GGUF rules."""
 
     def __init__(self, source: Source) -> None:
-        self._originals = {
-            name: tensor._replace(dtype="F64", data=_Positions(tensor.elements))
-            for name, tensor in source.tensors.items()
-        }
+        self._originals = numbered(source.tensors)
         files = Files(source.files)
         architecture, config = family_of_config(files.json(CONFIG, dict[str, Any]))
-        numbered = replace(source, tensors=self._originals)
+        positions = replace(source, tensors=self._originals)
         self.tensors: dict[str, Tensor]  # by GGUF name, for their shapes and origins
-        _, self.tensors = export_architecture(architecture, config, numbered, files, may_decode=True)
+        _, self.tensors = export_architecture(architecture, config, positions, files, may_decode=True)
 
     def order(self, name: str, inputs: int) -> NDArray[np.intp] | None:
         """For each column of a GGUF tensor, its place among the `inputs` of the matrix that it came from.
@@ -54,7 +63,7 @@ class GgufColumns:
         row = np.empty(tensor.shape[-1], np.int64)
         tensor.data.read_into(0, row.view(np.uint8).data)
         shape = self._originals[tensor.origins[0]].shape
-        for length, places in zip(shape, np.unravel_index(row, shape), strict=True):
+        for length, places in zip(shape, np.unravel_index(row % (1 << POSITION_BITS), shape), strict=True):
             if length == inputs == len(np.unique(places)) == len(row):
                 return places
         return None

@@ -31,7 +31,10 @@ class Stop(BaseException):
 
 
 Observer = Callable[[Matrix, torch.Tensor], object]
-"""Gets a matrix and its inputs, [tokens, inputs], just before their product. It must not change them."""
+"""Gets a matrix and its inputs, [tokens, inputs], just before their product. It must not change them.
+
+If it returns a tensor, that stands for the product, [tokens, outputs], to which any bias is still added.
+"""
 
 Replacements = Mapping[Matrix, torch.Tensor]
 """Values to multiply by instead of some matrices' weights, [outputs, inputs] like those."""
@@ -82,8 +85,10 @@ class Layer:
 
         def multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             if matrix := self._by_view.get(_view_of(weight)):
-                if observe:
-                    observe(matrix, x.reshape(-1, x.shape[-1]))
+                given = observe(matrix, x.reshape(-1, x.shape[-1])) if observe else None
+                if isinstance(given, torch.Tensor):
+                    product = given.view(*x.shape[:-1], len(weight))
+                    return product if bias is None else product.add_(bias)
                 weight = replace.get(matrix, weight) if replace else weight
             return linear(x, weight, bias)
 

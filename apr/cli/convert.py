@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from apr.byte_sizes import format_size
-from apr.cli.output import progress_bar, say, say_json, say_table, shape_text
+from apr.cli.output import layer_announcer, progress_bar, say, say_json, say_table, shape_text
 from apr.cli.reading import (
     EXISTING_FILE,
     Reading,
@@ -55,6 +55,19 @@ _CONNECT_SECONDS = 10
 @click.option("--strict", is_flag=True, help="Fail if a tensor must fall back to another type.")
 @click.option(
     "--imatrix", metavar="FILE", type=EXISTING_FILE, help="llama.cpp's importance matrix (GGUF or .dat)."
+)
+@click.option(
+    "--calibrate",
+    "calibration",
+    metavar="TEXT",
+    type=EXISTING_FILE,
+    help="Round better, by running the model on this text or JSON Lines file.",
+)
+@click.option(
+    "--calibration-tokens",
+    metavar="N",
+    type=click.IntRange(1),
+    help="Use at most this many; by default 32768.",
 )
 @click.option(
     "--set",
@@ -144,7 +157,9 @@ def convert(
         if new_password_file or (encrypt and not recipient):
             options["password"] = _new_password(new_password_file)
         with _cluster(cluster) as options["executor"], progress_bar("Converting") as options["progress"]:
-            report = convert_source(opened, destination, kind, options, dry_run=dry_run, replace=force)
+            report = convert_source(
+                opened, destination, kind, options, dry_run=dry_run, replace=force, on_layer=layer_announcer()
+            )
     if as_json:
         say_json(_as_json(report))
     else:

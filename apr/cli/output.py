@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -77,3 +78,20 @@ def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Callable[[int
     with progress.Progress(label, *columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def layer_announcer() -> Callable[[int, int], None]:
+    """For calibration: a line on stderr as each layer starts, so that a log shows it too."""
+    starts: list[float] = []
+
+    def announce(done: int, total: int) -> None:
+        if done == total:
+            return
+        starts.append(time.monotonic())
+        line, recent = f"Calibrating layer {done + 1} of {total}", starts[-4:]  # Resumed layers go faster.
+        if len(recent) > 1:
+            left = (recent[-1] - recent[0]) / (len(recent) - 1) * (total - done)
+            line += f", about {left / 60:.0f} min left" if left >= 100 else f", about {left:.0f} s left"
+        say(line, error=True)
+
+    return announce

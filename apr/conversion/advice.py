@@ -30,7 +30,7 @@ def check_importance(
         and needs_importance(plan[name].dtype, tensor.role, policy.recipe)
         and not (tensor.alias or (importance and name in importance.vectors))
     ]
-    if not lacking:
+    if not lacking or policy.calibration:
         return []
     types = " and ".join(sorted({plan[name].dtype for name in lacking}))
     problem = f"quantizing to {types} loses too much without an importance matrix"
@@ -41,7 +41,7 @@ def check_importance(
     else:
         problem += (
             ". Make one with 'apr imatrix MODEL text.txt imatrix.gguf' or with llama-imatrix, "
-            "and pass it with --imatrix"
+            "and pass it with --imatrix. Or use --calibrate text.txt, which loses less"
         )
     if demand:
         raise QuantizationError(problem)

@@ -5,6 +5,7 @@ import time
 from apr.checkpoints.wrappers import unwrap_checkpoint
 from apr.conversion.adapters import apply_adapters, open_adapters
 from apr.conversion.advice import check_importance, warnings_of
+from apr.conversion.calibrate import calibrated
 from apr.conversion.describe import describe_model
 from apr.conversion.destination import ModelOutput, removal_notes
 from apr.conversion.encode import encode
@@ -18,7 +19,7 @@ from apr.planning.plan import plan_types
 from apr.planning.policy import Policy
 from apr.storage.sinks import Sink
 from apr.storage.watch import watching
-from apr.tensors.job import Job
+from apr.tensors.job import Job, Progress
 from apr.tensors.options import SaveOptions, check_keywords, given
 from apr.tensors.source import Source
 from apr.tensors.target import Target
@@ -34,10 +35,12 @@ def convert_source(
     dry_run: bool = False,
     replace: bool = True,
     policy: Policy | None = None,
+    on_layer: Progress | None = None,
 ) -> Report:
     """Write an opened `source` in the format that `targets.format_of` gave.
 
     Unless it may `replace`, a file at the destination is an error, even one that appears meanwhile.
+    Calibration counts its layers to `on_layer`, or else to the options' `progress`.
     """
     started = time.perf_counter()
     check_keywords(options, SaveOptions)
@@ -69,7 +72,11 @@ def convert_source(
         encoded = label_types(encoded, mapped, target.naming, policy, importance)
     if source.envelope.signed and target.options.protection.signer and not dry_run:
         source.verify(Job(job.threads))  # Or the new signature would vouch for an alteration.
-    with located(target.destination_name, only=LimitError):
+    layer_job = Job(job.threads, on_layer or options.get("progress"))
+    with (
+        calibrated(encoded, mapped, described, policy, target, destination, layer_job, dry_run) as encoded,
+        located(target.destination_name, only=LimitError),
+    ):
         size = target.size(encoded) if dry_run else target.write(encoded, output, job)
 
     rows = tensor_reports(mapped.tensors, encoded.tensors, plan, keeps_aliases=target.keeps_aliases)

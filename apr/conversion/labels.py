@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from apr.constants import GGUF_KEYS_FILE
 from apr.conversion.config_dtype import with_cast_dtype
-from apr.dtypes import GGML_TYPES
+from apr.dtypes import DTYPES, GGML_TYPES
 from apr.planning.policy import Policy
 from apr.planning.recipes import RECIPES
 from apr.tensors.source import Source, Tensor
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from apr.planning.importance import Importance
 
 _QUANTIZATION_VERSION = 2
+_TEXT_HASH, _TEXT_TOKENS = _CALIBRATION_KEYS = "quantize.calibration.sha256", "quantize.calibration.tokens"
 _BELOW_Q4_K = {recipe.base for recipe in RECIPES.values() if recipe.name.startswith(("IQ", "Q3", "Q2", "TQ"))}
 
 
@@ -26,6 +27,11 @@ def label_types(
     """A GGUF file gets new labels. Any other format keeps the old keys, marked as out of date."""
     files = {path: with_cast_dtype(path, data, policy) for path, data in encoded.files.items()}
     encoded = replace(encoded, files=files)
+    if encoded.metadata.custom.keys() & _CALIBRATION_KEYS and _changes_blocks(encoded, before):
+        custom = {
+            key: value for key, value in encoded.metadata.custom.items() if key not in _CALIBRATION_KEYS
+        }
+        encoded = replace(encoded, metadata=replace(encoded.metadata, custom=custom))
     if GGUF_KEYS_FILE not in encoded.files:
         return encoded
     from apr.formats.gguf.metadata import RETYPED, retyped
@@ -37,12 +43,30 @@ def label_types(
     return encoded
 
 
+def label_calibration(source: Source, naming: Naming, sha256: str, tokens: int) -> Source:
+    """Record which text calibrated the model, and none of its content."""
+    if naming is not Naming.GGUF:
+        custom = {**source.metadata.custom, _TEXT_HASH: sha256, _TEXT_TOKENS: tokens}
+        return replace(source, metadata=replace(source.metadata, custom=custom))
+    from apr.formats.gguf.header import KeysFile, read_keys
+    from apr.formats.gguf.values import Kind, typed
+
+    record = {_TEXT_HASH: typed(Kind.STRING, sha256), _TEXT_TOKENS: typed(Kind.U64, tokens)}
+    return replace(source, files={GGUF_KEYS_FILE: KeysFile(read_keys(source.files[GGUF_KEYS_FILE]) | record)})
+
+
+def _changes_blocks(after: Source, before: Source) -> bool:
+    changes = ((before.tensors[name].dtype, tensor.dtype) for name, tensor in after.tensors.items())
+    return any(old != new and DTYPES[old].quantized for old, new in changes)
+
+
 def _relabelled(source: Source, policy: Policy, importance: "Importance | None") -> Source:
     from apr.formats.gguf.header import KeysFile, read_keys
     from apr.formats.gguf.values import Kind, typed
 
     old = read_keys(source.files[GGUF_KEYS_FILE])
-    keys = {name: value for name, value in old.items() if not name.startswith("quantize.imatrix.")}
+    stale = ("quantize.imatrix.", *(key for key in _CALIBRATION_KEYS if key not in source.metadata.custom))
+    keys = {name: value for name, value in old.items() if not name.startswith(stale)}
     if "general.architecture" in keys or any(GGML_TYPES[t.dtype].quantized for t in source.tensors.values()):
         keys["general.quantization_version"] = typed(Kind.U32, _QUANTIZATION_VERSION)
         if recipe := policy.recipe or RECIPES.get(_nearest_recipe(source.tensors)):

@@ -51,7 +51,7 @@ def plan_types(source: Source, policy: Policy, storable: Storable) -> Plan:
             source.hyperparameters,
             policy.recipe,
             pure=policy.pure,
-            has_importance=policy.imatrix is not None,
+            has_importance=policy.imatrix is not None or policy.calibration is not None,
             overridden=overrides,
         )
     main = policy.recipe and main_type(policy.recipe)

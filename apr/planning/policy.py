@@ -1,9 +1,9 @@
 """The options that decide the tensors' types, checked once."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from apr.dtypes import DTYPES, KERNEL_FLOATS, find_dtype, float_dtype
 from apr.planning.globs import Globs
@@ -14,6 +14,13 @@ from apr.tensors.target import Storable
 
 if TYPE_CHECKING:
     from apr.planning.importance import Importance
+
+_CALIBRATION_TOKENS = 32_768
+
+
+class Calibration(NamedTuple):
+    text: Path | Sequence[str]
+    tokens: int  # at most
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +33,7 @@ class Policy:
     pure: bool
     strict: bool
     imatrix: Path | None
+    calibration: Calibration | None
     own_keys: frozenset[str]  # those that the caller sets, so a recipe's labels do not replace them
     by_role: bool  # or else the recipe's main type is for every matrix
 
@@ -33,8 +41,9 @@ class Policy:
     def of(cls, options: SaveOptions, *, by_role: bool = True) -> "Policy":
         quantize, dtype, exact = options.get("quantize"), options.get("dtype"), options.get("exact") or ()
         overrides, metadata = parse_overrides(options), options.get("metadata")
-        if options.get("imatrix") is not None and quantize is None and not overrides:
-            raise ValueError("imatrix guides quantizing, so it needs quantize")
+        for guide in ("imatrix", "calibration"):
+            if options.get(guide) is not None and quantize is None and not overrides:
+                raise ValueError(f"{guide} guides quantizing, so it needs quantize")
         return cls(
             recipe=None if quantize is None else find_recipe(quantize),
             cast=None if dtype is None else float_dtype(dtype).name,
@@ -44,6 +53,7 @@ class Policy:
             pure=bool(options.get("pure")),
             strict=bool(options.get("strict")),
             imatrix=options.get("imatrix"),
+            calibration=_calibration(options),
             own_keys=frozenset(metadata if isinstance(metadata, Mapping) else ()),
             by_role=by_role,
         )
@@ -88,6 +98,19 @@ class Policy:
         from apr.planning.importance import read_importance
 
         return read_importance(os.fspath(self.imatrix), source)
+
+
+def _calibration(options: SaveOptions) -> Calibration | None:
+    text, tokens = options.get("calibration"), options.get("calibration_tokens")
+    if text is None:
+        if tokens is not None:
+            raise ValueError("calibration_tokens needs a text: give one with --calibrate (calibration=)")
+        return None
+    if options.get("imatrix") is not None:
+        raise ValueError("calibration measures all that an importance matrix holds; give only one of them")
+    if tokens is not None and (isinstance(tokens, bool) or not hasattr(tokens, "__index__") or tokens < 1):
+        raise ValueError(f"calibration_tokens must be a positive whole number, not {tokens!r}")
+    return Calibration(text, _CALIBRATION_TOKENS if tokens is None else int(tokens))
 
 
 def parse_overrides(options: SaveOptions) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The keywords of saving and opening, declared once."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any, TypedDict
 
@@ -43,6 +43,8 @@ class SaveOptions(TypedDict, total=False):
     imatrix: Path | None
     lora: Path | tuple[Path, float] | Iterable[Path | tuple[Path, float]] | None
     base: Path | None
+    calibration: Path | Sequence[str] | None
+    calibration_tokens: int | None
     mmproj: bool
     dtype: "DTypeLike | None"
     compression: str | Compression | None

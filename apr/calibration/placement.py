@@ -1,0 +1,152 @@
+"""Where the rows of a stored tensor lie in the matrices that transformers multiplies by.
+
+The map stage may have permuted, split, joined, stacked or transposed them. So its rules are applied to
+tensors of positions, and the answer is then checked against the values themselves.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from apr.calibration.columns import POSITION_BITS, GgufColumns, numbered
+from apr.calibration.layer import Matrix
+from apr.checkpoints.wrappers import wrapper_prefix
+from apr.mapping.to_gguf import has_gguf_names
+from apr.tensors.recoded import recoded
+from apr.tensors.roles import Role
+from apr.tensors.source import Source, Tensor
+
+_Indices = NDArray[np.int64]
+
+
+class Part(NamedTuple):
+    """Consecutive rows of a stored tensor. They are matrix.weight[outputs][:, inputs], or its transpose."""
+
+    rows: slice
+    matrix: Matrix
+    outputs: torch.Tensor
+    inputs: torch.Tensor
+    transposed: bool
+
+    def take(self, values: torch.Tensor) -> torch.Tensor:
+        """This part of something shaped like the matrix, as [outputs, inputs] on the CPU."""
+        return values.cpu().index_select(0, self.outputs).index_select(1, self.inputs)
+
+    def put(self, rows: torch.Tensor) -> None:
+        """Overwrite the matrix's weights with these stored rows."""
+        weight = self.matrix.weight
+        weight[self.outputs[:, None], self.inputs] = (rows.T if self.transposed else rows).to(weight.device)
+
+
+class Placement:
+    """`stored` is the map stage's result, and `model` the same weights under Hugging Face's names."""
+
+    def __init__(self, stored: Source, model: Source) -> None:
+        self._stored = stored.tensors
+        self._model = model.tensors
+        self._names = list(model.tensors)
+        if has_gguf_names(stored):
+            self._positions: Mapping[str, Tensor] = GgufColumns(model).tensors
+        else:
+            prefix = wrapper_prefix(stored)
+            self._positions = {
+                prefix + name: tensor._replace(origins=(name,))
+                for name, tensor in numbered(model.tensors).items()
+            }
+
+    def origins(self, name: str) -> tuple[str, ...]:
+        """The model's tensors that a stored one is made of; none if its elements are not simply theirs."""
+        positions = self._positions.get(name)
+        is_known = positions and positions.dtype == "F64" and positions.shape == self._stored[name].shape
+        return positions.origins if positions and is_known else ()
+
+    def holder(self, origin: str, role: Role) -> str | None:
+        """The stored tensor that is the whole embedding or output layer. GGUF may store a tied one twice."""
+        tensor = self._model[origin]
+        first = tensor.alias or origin
+        same = {name for name, other in self._model.items() if (other.alias or name) == first}
+        holders = [
+            name
+            for name, stored in self._stored.items()
+            if not stored.alias and stored.shape == tensor.shape and same.intersection(self.origins(name))
+        ]
+        return max(holders, key=lambda name: self._stored[name].role is role, default=None)
+
+    def parts(self, names: Sequence[str], matrices: Sequence[Matrix]) -> dict[str, list[Part]]:
+        """For those of the stored tensors that consist of these matrices' weights."""
+        by_origin = defaultdict(list)
+        for matrix in matrices:
+            for origin in matrix.origins:
+                by_origin[origin].append(matrix)
+        found = {}
+        for name in names:
+            if (origins := self.origins(name)) and all(origin in by_origin for origin in origins):
+                parts = list(self._find_parts(name, by_origin))
+                if all(part and self._holds(name, part) for part in parts):
+                    found[name] = [part for part in parts if part]
+        return found
+
+    def _find_parts(self, name: str, by_origin: Mapping[str, list[Matrix]]) -> Iterator[Part | None]:
+        positions = self._positions[name]
+        height = positions.shape[-2]
+        for first in range(0, positions.elements // positions.shape[-1], height):
+            starts = _first_column(positions, first, height)
+            origins = starts >> POSITION_BITS
+            cuts = [0, *(np.flatnonzero(np.diff(origins)) + 1).tolist(), height]
+            for start, stop in itertools.pairwise(cuts):
+                origin, row = self._names[origins[start]], _rows(positions, first + start, 1)[0]
+                rows = slice(first + start, first + stop)
+                yield self._part(rows, origin, by_origin[origin], starts[start:stop], row)
+
+    def _part(
+        self, rows: slice, origin: str, matrices: list[Matrix], column: _Indices, row: _Indices
+    ) -> Part | None:
+        """From the positions of the first column and the first row."""
+        shape, mask = self._model[origin].shape, (1 << POSITION_BITS) - 1
+        if len(shape) not in (2, 3) or np.ptp(row >> POSITION_BITS):
+            return None
+        *stack, down_major, down_minor = np.unravel_index(column & mask, shape)
+        *_, along_major, along_minor = np.unravel_index(row & mask, shape)
+        matrix = next((each for each in matrices if not stack or each.expert == stack[0][0]), None)
+        if matrix is None:
+            return None
+        width = matrix.weight.shape[1]
+        inputs_first = shape[-1] != width or (matrix.transposed and shape[-2] == width)
+        along_last_axis = not np.ptp(along_major)
+        down, along = (down_major, along_minor) if along_last_axis else (down_minor, along_major)
+        transposed = along_last_axis == inputs_first
+        outputs, inputs = (along, down) if transposed else (down, along)
+        joined_before = matrix.origins[: matrix.origins.index(origin)]
+        outputs = outputs + sum(self._model[name].shape[-1 if inputs_first else -2] for name in joined_before)
+        if outputs.max() >= len(matrix.weight) or inputs.max() >= width:
+            return None
+        return Part(rows, matrix, torch.tensor(outputs), torch.tensor(inputs), transposed)
+
+    def _holds(self, name: str, part: Part) -> bool:
+        stored = read_rows(self._stored[name], part.rows, name)
+        return bool(torch.equal(stored.T if part.transposed else stored, part.take(part.matrix.weight)))
+
+
+def read_rows(tensor: Tensor, rows: slice, name: str) -> torch.Tensor:
+    """As float32. The matrices of a stack follow each other."""
+    values = torch.empty(rows.stop - rows.start, tensor.shape[-1])
+    data = recoded(tensor, "F32", f"tensor {name!r}").data
+    data.read_into(4 * rows.start * tensor.shape[-1], values.numpy().reshape(-1).view(np.uint8).data)
+    return values
+
+
+def _rows(positions: Tensor, first: int, count: int) -> _Indices:
+    rows = np.empty((count, positions.shape[-1]), np.int64)
+    positions.data.read_into(first * rows[0].nbytes, rows.reshape(-1).view(np.uint8).data)
+    return rows
+
+
+def _first_column(positions: Tensor, first: int, count: int) -> _Indices:
+    step, stop = max(1, positions.data.step // (8 * positions.shape[-1])), first + count
+    pieces = [_rows(positions, at, min(step, stop - at))[:, 0].copy() for at in range(first, stop, step)]
+    return np.concatenate(pieces)

@@ -1,0 +1,167 @@
+"""Calibrated conversion: that it loses less, resumes, and refuses early."""
+
+import hashlib
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import apr
+from tests.decoders import TEXT, save_decoder
+from tests.hub import DISTILGPT2, model_folder
+from tests.mapping.tiny_models import TINY, save_tiny_model
+from tests.tiny import Gguf
+
+pytestmark = [pytest.mark.models, pytest.mark.usefixtures("torch")]
+
+OPTIONS = {"quantize": "q4_0", "pure": True, "threads": 1, "sync": False}
+CALIBRATED = OPTIONS | {"calibration": [TEXT], "calibration_tokens": 1024}
+
+
+@pytest.fixture
+def model(tmp_path):
+    save_decoder(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def loss_ratio(folder, suffix, text=TEXT):
+    """On the calibration text itself, since a random model has little to carry over to another."""
+    plain, calibrated = folder.with_name(f"plain{suffix}"), folder.with_name(f"calibrated{suffix}")
+    before = apr.convert(folder, plain, **OPTIONS)
+    after = apr.convert(folder, calibrated, **CALIBRATED)
+    assert [row.dtype for row in after.tensors] == [row.dtype for row in before.tensors]
+    assert not [note for note in after.notes if "does not reach" in note and "nextn" not in note]
+    ours, theirs = apr.evaluate(folder, [calibrated, plain], text=[text], tokens=1024, threads=1)
+    return ours.kl / theirs.kl
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "gpt_oss", "mixtral", "granitemoehybrid"])
+def test_an_apr_file_loses_less(tmp_path, family):
+    save_decoder(tmp_path / "model", family, num_hidden_layers=4)
+    assert loss_ratio(tmp_path / "model", ".apr") < 0.8
+
+
+@pytest.mark.parametrize("family", [name for name in TINY if name != "gemma3-published"])  # It is large.
+def test_every_row_reaches_its_place_in_gguf(tmp_path, family):
+    """A row or column out of place would be far worse than plain rounding."""
+    save_tiny_model(tmp_path / "model", TINY[family])
+    assert loss_ratio(tmp_path / "model", ".gguf") < 0.9
+
+
+def test_a_gguf_source_gives_the_same_blocks_as_its_folder(tmp_path):
+    save_tiny_model(tmp_path / "model", TINY["llama3"])
+    apr.convert(tmp_path / "model", tmp_path / "f32.gguf", dtype="f32")
+    for source in ("model", "f32.gguf"):
+        apr.convert(tmp_path / source, tmp_path / f"from-{source}.gguf", **CALIBRATED)
+    one, other = (Gguf(tmp_path / f"from-{source}.gguf") for source in ("model", "f32.gguf"))
+    assert (
+        one["quantize.calibration.tokens"] == other["quantize.calibration.tokens"] == 512
+    )  # all that TEXT has
+    np.testing.assert_equal(one.tensors, other.tensors)
+
+
+def test_the_file_records_the_text_without_holding_it(model, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, "utf-8")
+    apr.convert(model, tmp_path / "m.apr", **CALIBRATED | {"calibration": tmp_path / "text.txt"})
+    custom = apr.inspect(tmp_path / "m.apr").metadata.custom
+    assert custom["quantize.calibration.sha256"] == hashlib.sha256(TEXT.encode()).hexdigest()
+    assert custom["quantize.calibration.tokens"] == 1024
+    assert TEXT[40:70].encode() not in (tmp_path / "m.apr").read_bytes()
+    assert sorted(os.listdir(tmp_path)) == ["m.apr", "model", "text.txt"]
+    apr.convert(tmp_path / "m.apr", tmp_path / "floats.apr", dtype="f32")
+    assert "quantize.calibration.sha256" not in apr.inspect(tmp_path / "floats.apr").metadata.custom
+
+
+def interrupt(source, destination, **changes):
+    def stop_at_third_layer(done, _):
+        if done == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        apr.convert(source, destination, **CALIBRATED | changes, progress=stop_at_third_layer)
+    assert not destination.exists()
+
+
+def blocks_of(path):
+    return {
+        name: np.asarray(apr.dequantize(value))
+        for name, value in apr.load(path).items()
+        if value.ndim > 1 and isinstance(value, apr.QuantizedTensor)
+    }
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_a_resumed_job_gives_the_same_blocks(tmp_path, family):
+    save_decoder(model := tmp_path / "model", family, tie_word_embeddings=True)
+    apr.convert(model, tmp_path / "whole.apr", **CALIBRATED)
+    interrupt(model, tmp_path / "m.apr")
+    report = apr.convert(model, tmp_path / "m.apr", **CALIBRATED)
+    assert "calibrated on 1,024 tokens; an earlier run had finished 2 of the layers" in report.notes
+    np.testing.assert_equal(blocks_of(tmp_path / "m.apr"), blocks_of(tmp_path / "whole.apr"))
+    assert not (tmp_path / "m.apr.calibration").exists()
+
+
+def edit_weights(folder, name, edit):
+    weights = load_file(folder / "model.safetensors")
+    edit(weights[name])
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("change", ["text", "tokens", "type", "weights", "damage"])
+def test_work_from_other_inputs_is_done_again(model, tmp_path, change):
+    changes = {
+        "text": {"calibration": [TEXT[9:]]},
+        "tokens": {"calibration_tokens": 512},
+        "type": {"quantize": "iq4_nl"},
+    }
+    interrupt(model, tmp_path / "m.apr", **changes.get(change, {}))
+    if change == "weights":
+        edit_weights(model, "model.norm.weight", lambda values: values.fill(2))
+    for file in (tmp_path / "m.apr.calibration").iterdir() if change == "damage" else ():
+        file.write_bytes(bytes(9) + file.read_bytes()[9:])
+    assert "calibrated on 1,024 tokens" in apr.convert(model, tmp_path / "m.apr", **CALIBRATED).notes
+
+
+@pytest.mark.parametrize(
+    ("text", "broken", "message"),
+    [
+        ("", None, "the text is empty"),
+        ("few", None, "only 4 tokens"),
+        (TEXT, "model.layers.3.mlp.up_proj.weight", "layer 3 is not finite"),
+        (TEXT, "lm_head.weight", "logit is not finite"),
+    ],
+    ids=["empty", "short", "last layer", "output"],
+)
+def test_bad_input_fails_before_the_first_layer(model, tmp_path, text, broken, message):
+    if broken:
+        edit_weights(model, broken, lambda values: values.fill(np.nan))
+    steps, options = [], CALIBRATED | {"calibration": [text]}
+    with pytest.raises(apr.AprError, match=message):
+        apr.convert(model, tmp_path / "m.apr", **options, progress=lambda *step: steps.append(step))
+    assert not steps
+    assert os.listdir(tmp_path) == ["model"]
+
+
+def test_singular_hessians_and_idle_experts_do_no_harm(tmp_path):
+    """One repeated token gives inputs of rank 1 and reaches few experts. One norm gives only zeros."""
+    save_decoder(model := tmp_path / "model", "mixtral")
+    edit_weights(model, "model.layers.1.input_layernorm.weight", lambda values: values.fill(0))
+    report = apr.convert(model, tmp_path / "m.apr", **CALIBRATED | {"calibration": ["a" * 40]})
+    assert any(note.startswith("no token reached") for note in report.notes)
+    apr.convert(model, tmp_path / "plain.apr", **OPTIONS)
+    ours, plain = apr.evaluate(model, [tmp_path / "m.apr", tmp_path / "plain.apr"], text=[TEXT], tokens=1024)
+    assert ours.kl < 1.5 * plain.kl
+
+
+def test_a_real_model_loses_less_than_with_an_importance_matrix(tmp_path):
+    from bench import quality
+
+    folder, text = model_folder(DISTILGPT2), [quality.CALIBRATION_TEXT]
+    exact, ours, weighted = (tmp_path / f"{name}.gguf" for name in ("exact", "ours", "weighted"))
+    apr.convert(folder, exact, dtype="f16", sync=False)
+    apr.imatrix(folder, text, tmp_path / "imatrix.gguf", calibration_tokens=2048)
+    apr.convert(folder, weighted, quantize="q3_k_m", imatrix=tmp_path / "imatrix.gguf", sync=False)
+    apr.convert(folder, ours, quantize="q3_k_m", calibration=text, calibration_tokens=2048, sync=False)
+    paired = quality.Paired.of(*quality.divergences(exact, (ours, weighted), quality.HELD_OUT_TEXT, 4, 128))
+    assert paired.kl < 0.75 * paired.peer_kl, paired
