@@ -3,6 +3,7 @@
 First the tensors that the adapters hold whole replace the base's. Then each adapter's steps apply, in order.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from apr.formats.huggingface.config import CONFIG, Files, Settings
 from apr.tensors.source import Source, Tensor
 
 _OUTPUT = "lm_head.weight"
+_WITH_HEAD = re.compile("CausalLM|LMHead|ConditionalGeneration")
 
 
 def merge(source: Source, adapters: Sequence[Adapter]) -> Source:
@@ -83,7 +85,8 @@ def _tied_pair(tensors: Mapping[str, Tensor], config: Settings) -> tuple[str, st
     if not embedding:
         return "", ""
     if output is None:
-        return (embedding, _OUTPUT) if config.get("tie_word_embeddings", True) else ("", "")
+        has_head = _WITH_HEAD.search(str(config.get("architectures", "CausalLM")))
+        return (embedding, _OUTPUT) if has_head and config.get("tie_word_embeddings", True) else ("", "")
     is_alias = (tensors[output].alias or output) == (tensors[embedding].alias or embedding)
     is_copy = config.get("tie_word_embeddings") and _same(tensors[output], tensors[embedding])
     return (embedding, output) if is_alias or is_copy else ("", "")
@@ -101,9 +104,12 @@ def _replacements(
                 _check_replacement(name, base[name], tensor)
             own[name] = tensor
         # Only a trained copy of the embeddings parts from the output; a resized or frozen one is shared.
-        trained = any(embedding.endswith(f"{each}.weight") for each in adapter.config.modules_to_save)
+        saved = (module.rpartition(".")[2] for module in adapter.config.modules_to_save)
+        trained = any(embedding.endswith(f"{module}.weight") for module in saved)
         if embedding in own and (adapter.config.ensure_weight_tying or not trained):
             own.setdefault(output, own[embedding])
+        if output in own and own[output].origins[0].endswith(".base_layer.weight"):
+            own.setdefault(embedding, own[output])
         for name, tensor in own.items():
             if not _same(whole.setdefault(name, tensor), tensor):
                 raise UnsupportedError(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from apr import _kernels
@@ -124,18 +123,20 @@ class _Rescaled(_RowData):
         super().__init__(source, columns)
         self._lengths, self._of_columns = as_floats(magnitude.lengths).data, magnitude.of_columns
         self._place = place
+        self._column_factors: NDArray[np.float32] | None = None
 
     def compute(self, first: int, last: int, out: memoryview) -> None:
         self._read(first, out)
         rows = self._matrix(out)
         if self._of_columns:
+            if self._column_factors is None:  # No lock: the source takes one, and a race only repeats work.
+                self._column_factors = self._measure_columns()
             rows *= self._column_factors
         else:
             rows *= self._factors(first, (rows.astype("f8") ** 2).sum(axis=1))[:, None]
 
-    @cached_property
-    def _column_factors(self) -> "NDArray[np.float32]":
-        """They take a pass of their own, in pieces that are the same on any number of threads."""
+    def _measure_columns(self) -> "NDArray[np.float32]":
+        """Their factors take a pass of their own, in pieces that are the same on any number of threads."""
         import numpy as np
 
         squares = np.zeros(self.group // _FLOAT)

@@ -83,13 +83,14 @@ def apply_adapters(source: Source, adapters: Adapters, policy: Policy) -> Source
 
         return adapter_to_gguf(read_adapter(source), adapters.base, policy.cast or "F32")
     read = [read_adapter(each, scale) for each, scale in adapters.merged]
+    source = _unpacked(source)
     if GGUF_KEYS_FILE in source.files and "token_embd.weight" in source.tensors:
         from apr.mapping.merging import merge_into_gguf
 
         return merge_into_gguf(with_scales_applied(source, "F32"), read)
     from apr.checkpoints.lora import merge
 
-    return merge(_unpacked(source), read)
+    return merge(source, read)
 
 
 def _unpacked(source: Source) -> Source:

@@ -146,6 +146,42 @@ def test_square_experts_follow_the_version_of_peft(tmp_path, version, transposed
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_experts_that_were_unpacked_as_rows_get_the_transposed_update(tmp_path):
+    """gpt-oss holds [in, out], but from MXFP4 blocks the same weights come as `.weight`, in [out, in]."""
+    tensors = {"experts.lora_A.weight": normal(8, 6), "experts.lora_B.weight": normal(10, 8)}
+    adapter, weights = (
+        write_adapter(tmp_path / "a", tensors, target_parameters=["down_proj"]),
+        normal(2, 6, 10),
+    )
+    save_file({"experts.down_proj": weights}, tmp_path / "usual.safetensors")
+    save_file({"experts.down_proj.weight": weights.swapaxes(1, 2).copy()}, tmp_path / "rows.safetensors")
+    (usual,), (rows,) = (
+        merged(tmp_path / f"{name}.safetensors", adapter).values() for name in ("usual", "rows")
+    )
+    assert np.abs(usual - weights).min() > 0
+    np.testing.assert_array_equal(rows, usual.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize(("architecture", "has_output"), [("LlamaForCausalLM", True), ("LlamaModel", False)])
+def test_only_a_model_with_a_head_is_untied(tmp_path, architecture, has_output):
+    config, weights = decoder()
+    base = write_folder(tmp_path / "base", config | {"architectures": [architecture]}, weights)
+    adapter = write_adapter(tmp_path / "a", {EMBEDDING: normal(12, 32)}, modules_to_save=["embed_tokens"])
+    found = merged(base, adapter)
+    np.testing.assert_array_equal(found[EMBEDDING], normal(12, 32))
+    assert np.array_equal(found.get("lm_head.weight"), weights[EMBEDDING]) == has_output
+
+
+def test_a_convolution_is_merged(tmp_path):
+    weights, a, b = normal(6, 5, 3, 3), normal(4, 5, 3, 3), normal(6, 4, 1, 1)
+    save_file({"conv.weight": weights}, tmp_path / "base.safetensors")
+    adapter = write_adapter(tmp_path / "a", {"conv.lora_A.weight": a, "conv.lora_B.weight": b})
+    expected = weights + 2 * np.einsum("or,rihw->oihw", b[..., 0, 0], a)
+    np.testing.assert_allclose(
+        merged(tmp_path / "base.safetensors", adapter)["conv.weight"], expected, atol=1e-5
+    )
+
+
 def test_the_adapters_template_wins_and_the_bases_is_the_fallback(tmp_path, adapter):
     base = write_folder(tmp_path / "base", *decoder(), {"chat_template.jinja": "old", "vocab.json": "{}"})
     (adapter / "tokenizer.json").write_text(json.dumps(tokenizer()))

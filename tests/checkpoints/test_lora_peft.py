@@ -146,6 +146,7 @@ def test_a_gguf_base_gives_what_its_folder_gives(base, tmp_path, case):
         ("llama3", SAVED),
         ("qwen2", QUERY),
         ("llama3", ENDS),
+        ("qwen2", {"target_modules": ["lm_head"]}),
         ("qwen2", QUERY | {"trainable_token_indices": [5, 939]}),
     ],
 )
@@ -154,7 +155,7 @@ def test_a_resized_vocabulary_comes_with_its_tokenizer(base, tmp_path, row, sett
 
     model, tokenizer = load(base(row)), AutoTokenizer.from_pretrained(base(row))
     tokenizer.add_tokens([f"<new{number}>" for number in range(940 - len(tokenizer))], special_tokens=True)
-    tokenizer.chat_template = "<new0>{{ messages[0].content }}"
+    tokenizer.chat_template, tokenizer.eos_token = "<new0>{{ messages[0].content }}<new2>", "<new2>"
     model.resize_token_embeddings(940, mean_resizing=False)
     adapter = tmp_path / "adapter"
     expected = logits(train(model, adapter, settings, safe_serialization=False))
@@ -162,12 +163,14 @@ def test_a_resized_vocabulary_comes_with_its_tokenizer(base, tmp_path, row, sett
 
     apr.convert(base(row), f"{tmp_path}/merged/", lora=adapter, sync=False)
     assert_close(logits(load(tmp_path / "merged")), expected)
+    tied = row == "qwen2" and "lm_head" not in settings["target_modules"]
     config = json.loads((tmp_path / "merged/config.json").read_text())
-    assert (config["vocab_size"], config["tie_word_embeddings"]) == (940, row == "qwen2")
+    assert (config["vocab_size"], config["tie_word_embeddings"]) == (940, tied)
     apr.convert(base(row), tmp_path / "base.gguf", sync=False)
     for source in (base(row), tmp_path / "base.gguf"):
         apr.convert(source, tmp_path / "merged.gguf", lora=adapter, sync=False)
         with llamacpp.load(tmp_path / "merged.gguf", logits_all=True) as merged:
             assert_close(llamacpp.logits(merged, IDS), expected)
             assert llamacpp.token_ids(merged, "<new1>")[-1] == tokenizer.convert_tokens_to_ids("<new1>")
+            assert merged.token_eos() == tokenizer.eos_token_id
             assert merged.metadata["tokenizer.chat_template"] == tokenizer.chat_template
