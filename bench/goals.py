@@ -124,3 +124,5 @@ GOALS["job-folder-granite"] = Goal(
 )
 GOALS["job-folder-smollm"] = Goal("SmolLM2-360M, folder to Q4_K_M GGUF", "converter and llama-quantize", 8)
 GOALS["job-lora"] = Goal("SmolLM2-360M and a LoRA to Q4_K_M GGUF", "peft, converter and llama-quantize", 10)
+for name in ("Q4_K_M", "Q8_0"):
+    GOALS[f"job-fp8-{name}"] = Goal(f"SmolLM2-360M in FP8 to {name} GGUF", "apr, from its bf16 twin", 1 / 1.2)

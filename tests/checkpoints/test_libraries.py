@@ -129,5 +129,6 @@ def test_llama_cpp_applies_the_scales_of_nvfp4(tmp_path, model_type):
     found = []
     for folder in packing.write_llama(tmp_path, *FORMS["nvfp4"], model_type):
         apr.convert(folder, folder.with_suffix(".gguf"), sync=False)
-        found.append(llamacpp.logits(llamacpp.load(folder.with_suffix(".gguf"), context=32), [1, 2, 3, 4]))
+        with llamacpp.load(folder.with_suffix(".gguf"), context=32, logits_all=True) as model:
+            found.append(llamacpp.logits(model, [1, 2, 3, 4]))
     assert np.std(found[0] - found[1]) < 0.05 * np.std(found[1])  # It rounds NVFP4's inputs to 8 bits.
