@@ -50,7 +50,7 @@ def test_every_row_reaches_its_place_in_gguf(tmp_path, family):
 
 
 def test_a_gguf_source_gives_the_same_blocks_as_its_folder(tmp_path):
-    save_tiny_model(tmp_path / "model", TINY["llama3"])
+    save_tiny_model(tmp_path / "model", TINY["qwen3"])
     apr.convert(tmp_path / "model", tmp_path / "f32.gguf", dtype="f32")
     for source in ("model", "f32.gguf"):
         apr.convert(tmp_path / source, tmp_path / f"from-{source}.gguf", **CALIBRATED)
