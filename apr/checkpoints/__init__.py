@@ -4,6 +4,7 @@ from collections.abc import Container
 
 from apr.checkpoints.gguf_scales import with_scales_applied
 from apr.checkpoints.quantization_config import declared_scheme, refuse_undeclared_scheme
+from apr.constants import GGUF_KEYS_FILE
 from apr.errors import located
 from apr.tensors.source import Source
 
@@ -20,7 +21,8 @@ def unpack(
     with located(source.name):
         scheme = declared_scheme(source)
         if scheme is None:
-            refuse_undeclared_scheme(source)
+            if not (for_llama_cpp and GGUF_KEYS_FILE in source.files):  # llama.cpp applies GGUF's own scales.
+                refuse_undeclared_scheme(source)
             return source if for_llama_cpp else with_scales_applied(source, dtype)
         from apr.checkpoints.unpacking import unpack_scheme
 

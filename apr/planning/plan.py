@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
+from apr.constants import GGUF_KEYS_FILE
 from apr.dtypes import DTYPES, KERNEL_FLOATS
 from apr.errors import QuantizationError, UnsupportedError
 from apr.planning.mixing import main_type, mix
@@ -55,6 +56,7 @@ def plan_types(source: Source, policy: Policy, storable: Storable) -> Plan:
             overridden=overrides,
         )
     main = policy.recipe and main_type(policy.recipe)
+    is_gguf_model = GGUF_KEYS_FILE in source.files and source.hyperparameters is not None
     plan: dict[str, Choice] = {}
     for name, tensor in source.tensors.items():
         if tensor.alias:
@@ -62,6 +64,8 @@ def plan_types(source: Source, policy: Policy, storable: Storable) -> Plan:
             continue
         overridden, tensor = name in overrides, tensor._replace(dtype=tensor.rounds_to or tensor.dtype)
         choice = _choose(tensor, overrides.get(name) or by_recipe.get(name, main), policy, overridden)
+        if tensor.dtype.startswith("F8") and _quantizes(tensor, choice.dtype) and not is_gguf_model:
+            choice = Choice(tensor.dtype, "fp8 values mean little without their scales")
         plan[name] = _for_target(name, tensor, choice, policy, storable, overridden)
     if policy.quantizes:
         return {name: _checked(source.tensors[name], choice, storable) for name, choice in plan.items()}
@@ -124,8 +128,6 @@ def _choose(tensor: Tensor, wanted: str | None, policy: Policy, overridden: bool
         return Choice(unquantized, "fewer than two dimensions" if tensor.elements else "empty")
     if wanted is None:
         return Choice(unquantized, LEFT_BY_RECIPE)
-    if tensor.dtype.startswith("F8") and wanted not in KERNEL_FLOATS:
-        return Choice(tensor.dtype, "fp8 values mean little without their scales")
     if DTYPES[wanted].fits(tensor.shape):
         return Choice(wanted)
     fallback = FALLBACKS.get(wanted)

@@ -118,6 +118,15 @@ def test_copy_and_the_float_recipes(tmp_path):
     )
 
 
+def test_fp8_weights_of_a_gguf_model_are_quantized_again(tmp_path):
+    folder, name = write_folder(tmp_path / "model", *decoder()), "blk.0.ffn_up.weight"
+    apr.convert(folder, tmp_path / "fp8.gguf", quantize="f8_e4m3")
+    apr.convert(tmp_path / "fp8.gguf", tmp_path / "q8.gguf", quantize="q8_0")
+    fp8, q8 = (apr.load(tmp_path / f"{file}.gguf")[name] for file in ("fp8", "q8"))
+    assert (fp8.dtype.name, q8.dtype) == ("float8_e4m3fn", "Q8_0")
+    np.testing.assert_allclose(apr.dequantize(q8), fp8.astype(np.float32), atol=0.02)
+
+
 def test_the_callers_keys_override_any_other(tmp_path, run):
     folder = write_folder(tmp_path / "model", *decoder())
     keys = {

@@ -135,6 +135,8 @@ def attachable(folder: str) -> tuple[list[str], list[str]]:
     """The folder's files that go with a model, and the others at its top. Hidden files are in neither."""
     paths = []
     for entry in os.scandir(folder):
+        if entry.name.startswith("."):  # such as another writer's staging folder, which may vanish
+            continue
         if entry.is_dir():
             with suppress(PermissionError):
                 paths += [f"{entry.name}/{inner.name}" for inner in os.scandir(entry) if inner.is_file()]
