@@ -100,9 +100,8 @@ def _unpacked(source: Source) -> Source:
         return source
     dtypes = {tensor.dtype for tensor in plain.tensors.values()}
     usual = next((dtype for dtype in ("BF16", "F16") if dtype in dtypes), None)
-    as_stored = {id(tensor.data) for tensor in source.tensors.values()}
     tensors = {
-        name: tensor if id(tensor.data) in as_stored else tensor._replace(rounds_to=usual)
+        name: tensor._replace(rounds_to=usual) if tensor.was_quantized else tensor
         for name, tensor in plain.tensors.items()
     }
     return replace(plain, tensors=tensors)

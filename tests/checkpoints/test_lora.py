@@ -11,6 +11,8 @@ from safetensors.numpy import save_file
 
 import apr
 from apr import _kernels
+from tests.checkpoints.packing import write_llama
+from tests.checkpoints.test_schemes import FORMS
 from tests.tiny import Gguf, decoder, tokenizer, write_folder
 
 QUERY, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
@@ -102,6 +104,30 @@ def test_a_quantized_gguf_keeps_what_is_not_adapted(tmp_path, base):
     assert after["blk.0.ffn_down.weight"].dtype == np.float16
     np.testing.assert_allclose(after["blk.0.ffn_down.weight"], expected, rtol=1e-3, atol=1e-5)
     assert all(bytes(after[name].data) == bytes(before[name].data) for name in before)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_packed_base_merges_as_its_plain_twin(tmp_path, form):
+    packed, twin = write_llama(tmp_path, *FORMS[form])
+    adapter = write_adapter(tmp_path / "adapter", factors(QUERY, 64, 64))
+    apr.convert(packed, tmp_path / "packed.gguf", sync=False)
+    expected = merged(twin, adapter, "m.gguf")["blk.0.attn_q.weight"]
+    for source in (packed, tmp_path / "packed.gguf"):
+        found = merged(source, adapter, "m.gguf", dtype="f32")["blk.0.attn_q.weight"]
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_packed_base_comes_out_in_the_type_of_its_other_tensors(tmp_path):
+    config, weights = decoder()
+    weights = {name: values.astype(ml_dtypes.bfloat16) for name, values in weights.items()}
+    for module in (QUERY, DOWN):
+        weights[f"{module}.weight"] = weights[f"{module}.weight"].astype(ml_dtypes.float8_e4m3fn)
+        weights[f"{module}.weight_scale_inv"] = np.array(0.5, "f4")
+    base = write_folder(tmp_path / "base", config | {"quantization_config": {"quant_method": "fp8"}}, weights)
+    found = merged(base, write_adapter(tmp_path / "adapter", factors()), "m.safetensors")
+    assert {values.dtype.name for values in found.values()} == {"bfloat16"}
+    expected = weights[f"{QUERY}.weight"].astype("f8") / 2 + 2 * product(factors())
+    np.testing.assert_allclose(found[f"{QUERY}.weight"].astype("f4"), expected, rtol=2**-8, atol=1e-5)
 
 
 def test_threads_and_workers_give_the_same_bytes(tmp_path):
