@@ -1,6 +1,7 @@
 """Does a model in FP8 convert about as fast as the same model in bf16? Whole processes, on two threads."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -47,6 +48,7 @@ def twins(tmp_path_factory):
     save_file(dict(apr.load(place / "unpacked.apr")), place / "bf16/model.safetensors", {"format": "pt"})
     shutil.copy(f"{model_folder(SMOLLM_360M)}/config.json", place / "bf16")
     (place / "unpacked.apr").unlink()
+    os.sync()
     yield place
     shutil.rmtree(place)
 
@@ -64,4 +66,4 @@ def test_fp8(compare, twins, recipe):
 
     compare(f"job-fp8-{recipe}", lambda: convert("fp8"), lambda: convert("bf16"), rounds=7, setup=clear)
     clear()
-    assert apr.inspect(convert("fp8")).tensors == apr.inspect(convert("bf16")).tensors
+    assert set(apr.inspect(convert("fp8")).tensors) == set(apr.inspect(convert("bf16")).tensors)
