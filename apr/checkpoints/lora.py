@@ -183,7 +183,7 @@ def _same_values(one: Tensor, other: Tensor) -> bool:
 
 def _summary(adapter: Adapter, updated: int) -> str:
     kind = "DoRA" if adapter.config.use_dora else "LoRA"
-    text = f"merged {adapter.source.name}: {kind} on {updated:,} tensors"
+    text = f"merged {adapter.source.name}: {kind} on {updated:,} tensor{'s' * (updated != 1)}"
     if adapter.scale != 1:
         text += f" at the scale {adapter.scale:g}"
     if adapter.whole:
