@@ -12,6 +12,7 @@ from apr.calibration.decoder import Decoder
 from apr.calibration.streams import Batch
 from apr.calibration.text import Text
 from apr.calibration.work import Steps, torch_threads
+from apr.checkpoints import unpack
 from apr.errors import ModelTypeError
 from apr.evaluation.result import Evaluation
 from apr.storage.watch import watching
@@ -128,7 +129,7 @@ def _summary(source: Source, scores: _Scores) -> Evaluation:
     return Evaluation(
         name=source.name,
         size=source.size,
-        bits_per_weight=8 * sum(each.data.size for each in stored) / sum(each.elements for each in stored),
+        bits_per_weight=8 * sum(each.data.size for each in stored) / unpack(source).info().parameters,
         tokens=scores.kl.size,
         kl=float(means.mean()),
         kl_error=float(means.std(ddof=1)) / math.sqrt(len(means)) if len(means) > 1 else math.nan,
