@@ -1,7 +1,6 @@
 """The encode stage's other encoder, which rounds by running the model on a text. Only it imports torch."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -54,6 +53,8 @@ def calibrated(
         if isinstance(destination, str):
             path = os.path.abspath(destination) + _WORK_SUFFIX
         else:
+            import tempfile
+
             path = stack.enter_context(tempfile.TemporaryDirectory(prefix="apr-"))
         stack.enter_context(torch_threads(job))
         encoder = CalibratedEncoder(original, mapped, encoded.tensors, *calibration, job)

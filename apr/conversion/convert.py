@@ -1,28 +1,27 @@
-"""The one path from any source to any format. Every stage is lazy: no weight is read before the last."""
+"""The one path from any source to any format. Only calibration reads weights before the last stage."""
 
 import time
 
 from apr.checkpoints.wrappers import unwrap_checkpoint
-from apr.conversion.adapters import apply_adapters, open_adapters
+from apr.conversion.adapters import apply_adapters
 from apr.conversion.advice import check_importance, warnings_of
 from apr.conversion.calibrate import calibrated
 from apr.conversion.describe import describe_model
-from apr.conversion.destination import ModelOutput, removal_notes
+from apr.conversion.destination import removal_notes
 from apr.conversion.encode import encode
 from apr.conversion.labels import label_types
 from apr.conversion.report import Report, tensor_reports
-from apr.conversion.targets import choose_target
+from apr.conversion.request import Request, check_request
 from apr.conversion.unpacking import unpack_for, unpacking_notes, with_scale_tensors
-from apr.errors import DecryptionError, LimitError, located
+from apr.errors import LimitError, located
 from apr.mapping import map_tensors
-from apr.planning.plan import plan_types
+from apr.planning.plan import Plan, plan_types
 from apr.planning.policy import Policy
 from apr.storage.sinks import Sink
 from apr.storage.watch import watching
 from apr.tensors.job import Job, Progress
-from apr.tensors.options import SaveOptions, check_keywords, given
+from apr.tensors.options import SaveOptions
 from apr.tensors.source import Source
-from apr.tensors.target import Target
 
 
 @watching()
@@ -43,74 +42,62 @@ def convert_source(
     Calibration counts its layers to `on_layer`, or else to the options' `progress`.
     """
     started = time.perf_counter()
-    check_keywords(options, SaveOptions)
-    job, policy = Job(options.get("threads"), options.get("progress")), policy or Policy.of(options)
-    target = choose_target(source, kind, destination if isinstance(destination, str) else "<bytes>", options)
-    adapters = open_adapters(source, target.naming, options, policy)
-    output = (
-        ModelOutput(destination, kind, source, replace, adapters.inputs)
-        if isinstance(destination, str)
-        else destination
-    )
-    source.watch()
-    policy.check_storable(target.types)
-    source = _with_protection_checked(source, target, decrypt="decrypt" in given(options))
-    decoded_size, mmproj = _decoded_size(source, target), "mmproj" in given(options)
+    request = check_request(source, destination, kind, options, policy, replace)
+    policy, target = request.policy, request.target
+    layer_job = Job(request.job.threads, on_layer or options.get("progress"))
 
     with located(source.name):
-        adapted = apply_adapters(unwrap_checkpoint(source, target.naming), adapters, policy)
-        described = describe_model(adapted, options)
-        described = policy.mark_exact(unpack_for(described, target.naming, policy))
-        mapped = map_tensors(
-            described, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast), mmproj=mmproj
-        )
-        mapped = target.prepare(with_scale_tensors(mapped))
+        unpacked = _unpack(request, options)
+        mapped = _map(unpacked, request)
         plan = plan_types(mapped, policy, target.storable(mapped))
-        importance = policy.importance(mapped)
-        unguided = check_importance(mapped, plan, policy, importance, demand=not dry_run)
-        encoded = encode(mapped, plan, importance)
-        encoded = label_types(encoded, mapped, target.naming, policy, importance)
-    if source.envelope.signed and target.options.protection.signer and not dry_run:
-        source.verify(Job(job.threads))  # Or the new signature would vouch for an alteration.
-    layer_job = Job(job.threads, on_layer or options.get("progress"))
-    with (
-        calibrated(encoded, mapped, described, policy, target, destination, layer_job, dry_run) as encoded,
-        located(target.destination_name, only=LimitError),
-    ):
-        size = target.size(encoded) if dry_run else target.write(encoded, output, job)
+        encoded, warnings = _encode(mapped, plan, request, dry_run)
+    _verify_before_signing(request, dry_run)
+    with calibrated(encoded, mapped, unpacked, policy, target, destination, layer_job, dry_run) as encoded:
+        size = _write(encoded, request, dry_run)
 
     rows = tensor_reports(mapped.tensors, encoded.tensors, plan, keeps_aliases=target.keeps_aliases)
     return Report(
         source=source.name,
         destination=target.destination_name,
-        source_size=source.size or decoded_size,
+        source_size=source.size or request.decoded_size,
         size=size,
         seconds=0 if dry_run else time.perf_counter() - started,
         tensors=tuple(rows),
-        notes=(*encoded.notes, *unpacking_notes(rows, mapped.tensors), *removal_notes(output)),
-        warnings=(*unguided, *warnings_of(rows, policy, described.tensors, mapped.tensors)),
+        notes=(*encoded.notes, *unpacking_notes(rows, mapped.tensors), *removal_notes(request.output)),
+        warnings=(*warnings, *warnings_of(rows, policy, unpacked.tensors, mapped.tensors)),
     )
 
 
-def _with_protection_checked(source: Source, target: Target, *, decrypt: bool) -> Source:
-    """Refuse to drop encryption unasked, and note a signature that does not carry over."""
-    protection = target.options.protection
-    if protection.encrypts and decrypt:
-        raise ValueError("decrypt contradicts a new password or recipients")
-    if source.envelope.encrypted and not protection.encrypts and not decrypt:
-        raise DecryptionError(
-            f"{source.name}: it is encrypted, and the output would not be. Give a new password or "
-            "recipients, or ask for that with --decrypt (decrypt=True)"
-        )
-    if source.envelope.signed and not protection.signer:
-        signer = source.envelope.signer
-        return source.noting(f"the signature by {signer} was left behind; the output is not signed")
-    return source
+def _unpack(request: Request, options: SaveOptions) -> Source:
+    """Plain or block tensors under their own names, with the adapters merged and the caller's metadata."""
+    policy, naming = request.policy, request.target.naming
+    source = apply_adapters(unwrap_checkpoint(request.source, naming), request.adapters, policy)
+    return policy.mark_exact(unpack_for(describe_model(source, options), naming, policy))
 
 
-def _decoded_size(source: Source, target: Target) -> int:
-    """The bytes that the conversion will read. It is an error if the source does not allow that many."""
-    copies = [] if target.keeps_aliases else [t.data for t in source.tensors.values() if t.alias]
-    size = sum(data.size for data in (*source.contents(), *copies))
-    source.allow_decoding(size)
-    return size
+def _map(source: Source, request: Request) -> Source:
+    policy, target = request.policy, request.target
+    mapped = map_tensors(
+        source, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast), mmproj=request.mmproj
+    )
+    return target.prepare(with_scale_tensors(mapped))
+
+
+def _encode(source: Source, plan: Plan, request: Request, dry_run: bool) -> tuple[Source, list[str]]:
+    """The source in its planned types, and the warnings about tensors that lack an importance matrix."""
+    importance = request.policy.importance(source)
+    warnings = check_importance(source, plan, request.policy, importance, demand=not dry_run)
+    encoded = encode(source, plan, importance)
+    return label_types(encoded, source, request.target.naming, request.policy, importance), warnings
+
+
+def _verify_before_signing(request: Request, dry_run: bool) -> None:
+    """A new signature must not vouch for a signed source that has been altered."""
+    if request.source.envelope.signed and request.target.options.protection.signer and not dry_run:
+        request.source.verify(Job(request.job.threads))
+
+
+def _write(source: Source, request: Request, dry_run: bool) -> int | None:
+    target = request.target
+    with located(target.destination_name, only=LimitError):
+        return target.size(source) if dry_run else target.write(source, request.output, request.job)

@@ -7,11 +7,12 @@ from apr.mapping.gguf_roles import ELEMENTWISE
 from apr.tensors.roles import Hyperparameters, Role
 from apr.tensors.source import Tensor
 
+# The patterns are compiled on first use, since most conversions need none of them.
 # Each role under its GGUF name, and then under the names that Hugging Face's decoders give it.
 _BODY = r"(?:(?:model|language_model|transformer|gpt_neox)\.)*"
-_LAYER = re.compile(_BODY + r"(?:blk|layers|h)\.(\d{1,9})\.(.*)")
-_EMBEDDING = re.compile(_BODY + r"(?:token_embd|embed_tokens|wte|embed_in|word_embeddings)\.weight")
-_OUTPUT = re.compile(_BODY + r"(?:output|lm_head|embed_out)\.weight")
+_LAYER = _BODY + r"(?:blk|layers|h)\.(\d{1,9})\.(.*)"
+_EMBEDDING = _BODY + r"(?:token_embd|embed_tokens|wte|embed_in|word_embeddings)\.weight"
+_OUTPUT = _BODY + r"(?:output|lm_head|embed_out)\.weight"
 _IN_LAYER = {
     Role.QUERY: r"attn_q|self_attn\.q_proj",
     Role.KEY: r"attn_k|self_attn\.k_proj",
@@ -21,23 +22,25 @@ _IN_LAYER = {
     Role.FFN_UP: r"ffn_up\w*|mlp\.(?:[\w.]*up_proj|c_fc|fc1|dense_h_to_4h)|\w+\.experts\.\d+\.w3",
     Role.FFN_DOWN: r"ffn_down\w*|mlp\.(?:[\w.]*down_proj|c_proj|fc2|dense_4h_to_h)|\w+\.experts\.\d+\.w2",
 }
-_IN_LAYER_PATTERN = re.compile("|".join(f"(?P<{role.name}>{names})" for role, names in _IN_LAYER.items()))
+_IN_LAYER_PATTERN = "|".join(f"(?P<{role.name}>{names})" for role, names in _IN_LAYER.items())
 # transformers keeps a layer's experts in one tensor, with no suffix.
-_WEIGHT = re.compile(r"(?:weight|\.experts\.\w*proj)$")
+_WEIGHT = r"(?:weight|\.experts\.\w*proj)$"
 _NOT_QUANTIZED = {
-    Role.POSITION_EMBEDDING: re.compile(r"(?:position_embd|wpe|embed_positions)\.weight$"),
-    Role.ROUTER: re.compile(r"(?:ffn_gate_inp|mlp\.gate|moe\.gate|router)\.weight$"),
-    Role.ELEMENTWISE: re.compile(rf"(?:norm|conv1d\w*|rope_freqs)\.weight$|{ELEMENTWISE}"),
+    Role.POSITION_EMBEDDING: r"(?:position_embd|wpe|embed_positions)\.weight$",
+    Role.ROUTER: r"(?:ffn_gate_inp|mlp\.gate|moe\.gate|router)\.weight$",
+    Role.ELEMENTWISE: rf"(?:norm|conv1d\w*|rope_freqs)\.weight$|{ELEMENTWISE}",
 }
 _EXPERT = re.compile(r"\.experts\.(\d{1,9})?|_exps\.")
 
 
 def looks_like_decoder(names: Mapping[str, object]) -> bool:
-    return any(map(_EMBEDDING.fullmatch, names)) and any(map(_LAYER.match, names))
+    return any(re.fullmatch(_EMBEDDING, name) for name in names) and any(
+        re.match(_LAYER, name) for name in names
+    )
 
 
 def with_guessed_role(tensor: Tensor, name: str) -> Tensor:
-    in_layer = _LAYER.match(name)
+    in_layer = re.match(_LAYER, name)
     return tensor._replace(
         role=_role(name, in_layer[2] if in_layer else ""),
         layer=int(in_layer[1]) if in_layer else None,
@@ -46,18 +49,18 @@ def with_guessed_role(tensor: Tensor, name: str) -> Tensor:
 
 
 def _role(name: str, in_layer: str) -> Role:
-    if not _WEIGHT.search(name):
+    if not re.search(_WEIGHT, name):
         return Role.ELEMENTWISE
     for role, pattern in _NOT_QUANTIZED.items():
-        if pattern.search(name):
+        if re.search(pattern, name):
             return role
-    if found := _IN_LAYER_PATTERN.fullmatch(in_layer.removesuffix(".weight")):
+    if found := re.fullmatch(_IN_LAYER_PATTERN, in_layer.removesuffix(".weight")):
         return Role[str(found.lastgroup)]
     return (
         Role.EMBEDDING
-        if _EMBEDDING.fullmatch(name)
+        if re.fullmatch(_EMBEDDING, name)
         else Role.OUTPUT
-        if _OUTPUT.fullmatch(name)
+        if re.fullmatch(_OUTPUT, name)
         else Role.MATRIX
     )
 
