@@ -132,7 +132,7 @@ def test_gguf_to_q4_k_m(job, place):
 def test_gguf_to_a_codebook_recipe(job, place, recipe):
     source, importance = sixteen_bit(GPT2, place, "float16"), ["--imatrix", quality.peer_imatrix(GPT2)]
     peer = [llama.quantize_command(source, place / "theirs.gguf", recipe, *importance)]
-    job(f"job-{recipe}", source, "ours.gguf", ["-q", recipe, *importance], peer, memory=250 * MIB, rounds=2)
+    job(f"job-{recipe}", source, "ours.gguf", ["-q", recipe, *importance], peer, memory=250 * MIB, rounds=1)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,8 @@ def test_folder_to_q4_k_m(job, place, key, name):
         llama.quantize_command(place / "between.gguf", place / "theirs.gguf", "Q4_K_M"),
     ]
     memory = 250 * MIB + LARGEST_TRANSPOSED[name]
-    job(key, model_folder(name), "ours.gguf", ["-q", "q4_k_m"], peer, memory=memory, rounds=3)
+    rounds = 1 if name == GRANITE_MOE else 3  # Its peer takes a minute.
+    job(key, model_folder(name), "ours.gguf", ["-q", "q4_k_m"], peer, memory=memory, rounds=rounds)
 
 
 PEFT_MERGE = """

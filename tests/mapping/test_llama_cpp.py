@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import apr
-from apr.planning.recipes import RECIPES
 from tests import llamacpp
 from tests.hub import GPT2, GRANITE_350M, SMOLLM_135M, model_folder
 from tests.tiny import Gguf, decoder, gpt2, random_weights, write_folder, write_imatrix
@@ -37,6 +36,21 @@ def assert_same_mix(ours, theirs):
             assert bytes(found[name].data) == bytes(expected[name].data), name
 
 
+# These write whole files. planning/test_llama_quantize.py compares every recipe with a dry run.
+RECIPES = (
+    "BF16",
+    "Q8_0",
+    "Q6_K",
+    "Q5_K_M",
+    "Q5_1",
+    "Q5_0",
+    "Q4_K_M",
+    "Q4_K_S",
+    "Q4_1",
+    "Q4_0",
+    "Q3_K_M",
+    "TQ2_0",
+)
 MIXED = {
     "llama": lambda: decoder(layers=9, width=256, inner=256, tied=False),
     "llama-70b": lambda: decoder(layers=80, width=256, inner=32),
@@ -50,7 +64,7 @@ MIXED = {
 
 
 @pytest.mark.parametrize("name", MIXED)
-def test_every_recipe_mixes_as_llama_quantize_does(tmp_path, name):
+def test_a_recipe_mixes_as_llama_quantize_does(tmp_path, name):
     folder, plain = write_folder(tmp_path / "model", *MIXED[name]()), tmp_path / "f32.gguf"
     apr.convert(folder, plain, sync=False)
     for recipe, pure in [*((recipe, False) for recipe in RECIPES), ("Q4_0", True), ("Q5_K_M", True)]:
