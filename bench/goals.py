@@ -79,7 +79,8 @@ for name, over_numpy in (("Q4_0", 3), ("Q4_K", 3), ("Q8_0", 2.3)):
     GOALS[f"linear-ggml-{name}"] = Goal(title, "ggml vec_dot", 0.8, avx2_floor=ggml_floor)
     GOALS[f"linear-batch-{name}"] = Goal(f"linear, 256 rows, {name}", "NumPy float32", 0.8)
 for name in FURTHER_TYPES:
-    floor = 0.45 if name.startswith(("IQ1", "IQ2", "IQ3")) else None  # each codeword is a load of its own
+    # Each codeword is a load of its own, and F8_E4M3 is twice as many bytes as the 4-bit types.
+    floor = 0.45 if name.startswith(("IQ1", "IQ2", "IQ3", "F8")) else None
     GOALS[f"linear-{name}"] = Goal(f"linear, one row, {name}", "NumPy float32", 1, floor=floor)
 GOALS["generate"] = Goal("Tokens a second, SmolLM2-360M Q4_0", "transformers float32", 1.5)
 
