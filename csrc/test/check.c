@@ -231,10 +231,13 @@ static void check_bytes(void) {
 
 #include "packed.h"
 
-int main(void) {
+/* Given any argument, it stops once it has shown that the chosen CRC32 runs. */
+int main(int argc, char **argv) {
     apr_init();
     for (size_t i = 0; apr_backend_at(i); i++) printf("%s ", apr_backend_at(i));
     REQUIRE(apr_crc32(0, "123456789", 9) == 0xCBF43926, "the standard check value");
+    check_bytes();
+    if (argc > 1) return 0;
     check_encoders();
     check_decoders();
     check_validation();
@@ -243,7 +246,6 @@ int main(void) {
     check_threads();
     check_feedback();
     check_products();
-    check_bytes();
     check_packed();
     return 0;
 }

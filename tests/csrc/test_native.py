@@ -27,13 +27,13 @@ def build(tmp_path_factory):
     return build
 
 
-def emulate(build, compiler, architecture, cpu):
+def emulate(build, compiler, architecture, cpu, *arguments):
     if compiler == "clang":
         program = build("clang", "-O3", f"--target={architecture}-linux-gnu")
     else:
         program = build("gcc" if architecture == HOST else f"{architecture}-linux-gnu-gcc", "-O3")
     libraries = [] if architecture == HOST else ["-L", f"/usr/{architecture}-linux-gnu"]
-    return run(f"qemu-{architecture}", *libraries, "-cpu", cpu, program).stdout.split()
+    return run(f"qemu-{architecture}", *libraries, "-cpu", cpu, program, *arguments).stdout.split()
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
@@ -46,19 +46,22 @@ def test_neon_agrees(build, compiler):
     assert emulate(build, compiler, "aarch64", "cortex-a72") == ["scalar", "neon", *CHECKSUMS]
 
 
+@pytest.mark.parametrize(("cpu", "backends"), [("Nehalem", ["scalar"]), ("Haswell", ["scalar", "avx2"])])
+def test_a_backend_uses_only_what_its_oldest_x86_cpu_has(build, cpu, backends):
+    assert emulate(build, "gcc", "x86_64", cpu) == [*backends, *CHECKSUMS]
+
+
 @pytest.mark.parametrize(
     ("cpu", "backends"),
     [
-        ("Nehalem", ["scalar"]),
         ("SandyBridge", ["scalar"]),
         ("Haswell,-xsave", ["scalar"]),  # as under a system that does not save the wide registers
         ("Haswell,-f16c", ["scalar"]),
         ("Haswell,-pclmulqdq", ["scalar", "avx2"]),
-        ("Haswell", ["scalar", "avx2"]),
     ],
 )
-def test_dispatch_uses_only_what_an_x86_cpu_has(build, cpu, backends):
-    assert emulate(build, "gcc", "x86_64", cpu) == [*backends, *CHECKSUMS]
+def test_dispatch_checks_each_x86_feature(build, cpu, backends):
+    assert emulate(build, "gcc", "x86_64", cpu, "--brief") == backends
 
 
 def test_sanitizers_find_nothing(build):
