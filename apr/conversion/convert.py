@@ -1,18 +1,19 @@
 """The one path from any source to any format. Only calibration reads weights before the last stage."""
 
 import time
+from collections.abc import Iterable
 
 from apr.checkpoints.wrappers import unwrap_checkpoint
 from apr.conversion.adapters import apply_adapters
-from apr.conversion.advice import check_importance, warnings_of
+from apr.conversion.advice import check_importance
 from apr.conversion.calibrate import calibrated
 from apr.conversion.describe import describe_model
-from apr.conversion.destination import removal_notes
 from apr.conversion.encode import encode
 from apr.conversion.labels import label_types
-from apr.conversion.report import Report, tensor_reports
+from apr.conversion.prepared import Prepared
+from apr.conversion.report import Report
 from apr.conversion.request import Request, check_request
-from apr.conversion.unpacking import unpack_for, unpacking_notes, with_scale_tensors
+from apr.conversion.unpacking import unpack_for, with_scale_tensors
 from apr.errors import LimitError, located
 from apr.mapping import map_tensors
 from apr.planning.plan import Plan, plan_types
@@ -43,29 +44,26 @@ def convert_source(
     """
     started = time.perf_counter()
     request = check_request(source, destination, kind, options, policy, replace)
-    policy, target = request.policy, request.target
     layer_job = Job(request.job.threads, on_layer or options.get("progress"))
-
-    with located(source.name):
-        unpacked = _unpack(request, options)
-        mapped = _map(unpacked, request)
-        plan = plan_types(mapped, policy, target.storable(mapped))
-        encoded, warnings = _encode(mapped, plan, request, dry_run)
-    _verify_before_signing(request, dry_run)
-    with calibrated(encoded, mapped, unpacked, policy, target, destination, layer_job, dry_run) as encoded:
+    prepared = prepare(request, options, dry_run=dry_run)
+    verify_before_signing(request, dry_run)
+    stages = prepared.encoded, prepared.mapped, prepared.unpacked
+    with calibrated(*stages, request.policy, request.target, destination, layer_job, dry_run) as encoded:
         size = _write(encoded, request, dry_run)
+    return prepared.report(encoded, size, 0 if dry_run else time.perf_counter() - started)
 
-    rows = tensor_reports(mapped.tensors, encoded.tensors, plan, keeps_aliases=target.keeps_aliases)
-    return Report(
-        source=source.name,
-        destination=target.destination_name,
-        source_size=source.size or request.decoded_size,
-        size=size,
-        seconds=0 if dry_run else time.perf_counter() - started,
-        tensors=tuple(rows),
-        notes=(*encoded.notes, *unpacking_notes(rows, mapped.tensors), *removal_notes(request.output)),
-        warnings=(*warnings, *warnings_of(rows, policy, unpacked.tensors, mapped.tensors)),
-    )
+
+def prepare(
+    request: Request, options: SaveOptions, *, dry_run: bool, siblings: Iterable[Prepared] = ()
+) -> Prepared:
+    """Run the lazy stages. `siblings` differ only in their policy, so one may have done the mapping."""
+    with located(request.source.name):
+        unpacked = _unpack(request, options)
+        alike = next((other for other in siblings if other.maps_like(unpacked, request.policy)), None)
+        unpacked, mapped = (alike.unpacked, alike.mapped) if alike else (unpacked, _map(unpacked, request))
+        plan = plan_types(mapped, request.policy, request.target.storable(mapped))
+        encoded, warnings = _encode(mapped, plan, request, dry_run)
+    return Prepared(request, unpacked, mapped, plan, encoded, warnings)
 
 
 def _unpack(request: Request, options: SaveOptions) -> Source:
@@ -91,7 +89,7 @@ def _encode(source: Source, plan: Plan, request: Request, dry_run: bool) -> tupl
     return label_types(encoded, source, request.target.naming, request.policy, importance), warnings
 
 
-def _verify_before_signing(request: Request, dry_run: bool) -> None:
+def verify_before_signing(request: Request, dry_run: bool) -> None:
     """A new signature must not vouch for a signed source that has been altered."""
     if request.source.envelope.signed and request.target.options.protection.signer and not dry_run:
         request.source.verify(Job(request.job.threads))
