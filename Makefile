@@ -54,13 +54,14 @@ gate: build $(QUICK_PEERS) .venv/has-heavy-peers
 gate-quick: build $(QUICK_PEERS)
 	$(BENCH) --gate -m quick
 
-# Measures on the best backend and with AVX2 forced, then rewrites the docs' tables and the README's chart.
+# Measures on the best backend and with AVX2 forced, then updates bench/measured.jsonl, and from it the docs'
+# tables and the README's chart. With ARGS="-k name", only those cases change. pytest exits with 5 if it ran none.
 figures: build $(QUICK_PEERS) .venv/has-heavy-peers
-	$(BENCH) --benchmark-json=build/best.json
-	rm -f build/avx2.json
+	rm -f build/figures-*.json
+	$(BENCH) --benchmark-json=build/figures-best.json
 	if $(BIN)/apr --version | grep -q '(avx512'; then \
-		APR_BACKEND=avx2 $(BENCH) --benchmark-json=build/avx2.json; fi
-	$(BIN)/python -m bench.figures build/best.json build/avx2.json
+		APR_BACKEND=avx2 $(BENCH) --ratios-only --benchmark-json=build/figures-avx2.json || test $$? = 5; fi
+	$(BIN)/python -m bench.figures $$(find build -maxdepth 1 -name 'figures-*.json' -size +0)
 
 fuzz: build .venv/has-test .venv/has-fuzz
 	$(BIN)/python -m tests.fuzz.run --seconds $(FUZZ_SECONDS) $(ARGS)

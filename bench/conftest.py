@@ -6,6 +6,7 @@ from importlib import metadata
 import pytest
 
 import apr
+from bench import measured, peers
 from bench.goals import GOALS
 
 PEERS = (
@@ -13,6 +14,7 @@ PEERS = (
     "llama-cpp-python",
     "gguf",
     "isal",
+    "blake3",
     "safetensors",
     "model-signing",
     "tensorizer",
@@ -20,12 +22,21 @@ PEERS = (
     "torch",
     "transformers",
 )
+_LEAST_RETRY_SECONDS = 3  # Longer than most of a shared machine's slow spells.
 
+_limited = peers.limit_to_backend()
+_measured = measured.read()
 _ratios = []
 
 
 def pytest_addoption(parser):
     parser.addoption("--gate", action="store_true", help="fail when a ratio to a peer is below its floor")
+    parser.addoption("--ratios-only", action="store_true", help="leave out the cases that have no goal")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--ratios-only"):
+        items[:] = [item for item in items if "report_ratio" in item.fixturenames]
 
 
 def pytest_benchmark_update_machine_info(machine_info):
@@ -34,17 +45,25 @@ def pytest_benchmark_update_machine_info(machine_info):
     }
     machine_info["backend"] = apr.backend()
     machine_info["peers"] = {name: installed[name] for name in PEERS if name in installed}
+    machine_info["limited"] = _limited
 
 
 def pytest_terminal_summary(terminalreporter):
     if _ratios:
-        terminalreporter.section(f"ratios to the peers, on {apr.backend()}")
+        limited = ", with the peers limited to it" if _limited else ""
+        terminalreporter.section(
+            f"ratios to the peers, on {measured.this_cpu()} and {apr.backend()}{limited}"
+        )
     for key, ratio in _ratios:
         goal = GOALS[key]
+        floor = f"floor {_floor(key):5.2f}" if goal.gated else "not gated"
         terminalreporter.line(
-            f"{key:28} {ratio:8.2f}x {goal.peer:30} "
-            f"goal {goal.goal_for(apr.backend()):5.2f}  floor {goal.floor_for(apr.backend()):5.2f}"
+            f"{key:28} {ratio:8.2f}x {goal.peer:30} goal {goal.goal_for(apr.backend()):5.2f}  {floor}"
         )
+
+
+def _floor(key):
+    return measured.floor(_measured, key, measured.this_cpu(), apr.backend())
 
 
 def _timed(function):
@@ -56,7 +75,23 @@ def _timed(function):
 
 
 @pytest.fixture
-def compare(benchmark, request):
+def report_ratio(benchmark, request):
+    """report_ratio(key, ratio) records the peer's cost over ours and, with --gate, holds it to its floor."""
+
+    def report(key, ratio):
+        goal, floor = GOALS[key], _floor(key)
+        benchmark.extra_info.update(goal=key, ratio=ratio)
+        _ratios.append((key, ratio))
+        if request.config.getoption("--gate") and ratio < floor:
+            pytest.fail(
+                f"{goal.title}: {ratio:.2f}x {goal.peer}, below the floor of {floor:.2f}x", pytrace=False
+            )
+
+    return report
+
+
+@pytest.fixture
+def compare(benchmark, report_ratio, request):
     """compare(key, ours, peer, nbytes=, rounds=, setup=) returns what `ours` returned last, to be checked.
 
     The two take turns, so that a slow spell of the machine hits both, and the ratio is of their best times.
@@ -65,8 +100,7 @@ def compare(benchmark, request):
     sessions = request.config._benchmarksession
 
     def run(key, ours, peer, *, nbytes=None, rounds=15, setup=lambda: None):
-        goal, peer_times = GOALS[key], []
-        floor = goal.floor_for(apr.backend())
+        floor, peer_times = _floor(key) if request.config.getoption("--gate") else 0, []
 
         def peers_turn():
             setup()
@@ -75,29 +109,27 @@ def compare(benchmark, request):
 
         benchmark.group = key
         result = benchmark.pedantic(ours, setup=peers_turn, rounds=rounds)
-        our_stats = benchmark.stats
-        if min(peer_times) / min(our_stats.stats.data) < floor:  # Once more, before blaming the code.
+        our_stats, give_up = benchmark.stats, time.monotonic() + _LEAST_RETRY_SECONDS
+        our_times = our_stats.stats.data
+        # Before blaming the code, take twice as many turns again.
+        while min(peer_times) / min(our_times) < floor and (
+            len(our_times) < 3 * rounds or time.monotonic() < give_up
+        ):
             for _ in range(rounds):
                 peers_turn()
                 our_stats.update(_timed(ours))
-        seconds = min(our_stats.stats.data)
-        ratio = min(peer_times) / seconds
 
         peer_stats = type(our_stats)(benchmark, our_stats.iterations, our_stats.options)
-        peer_stats.name, peer_stats.fullname = f"{key}: {goal.peer}", f"{our_stats.fullname}::peer"
+        peer_stats.name, peer_stats.fullname = f"{key}: {GOALS[key].peer}", f"{our_stats.fullname}::peer"
         peer_stats.extra_info = {}
         for peer_time in peer_times:
             peer_stats.update(peer_time)
         sessions.benchmarks.append(peer_stats)
 
-        benchmark.extra_info.update(goal=key, ratio=ratio, seconds=seconds, peer_seconds=min(peer_times))
+        benchmark.extra_info.update(seconds=min(our_times), peer_seconds=min(peer_times))
         if nbytes:
-            benchmark.extra_info["bytes_per_second"] = nbytes / seconds
-        _ratios.append((key, ratio))
-        if request.config.getoption("--gate") and ratio < floor:
-            pytest.fail(
-                f"{goal.title}: {ratio:.2f}x {goal.peer}, below the floor of {floor:.2f}x", pytrace=False
-            )
+            benchmark.extra_info["bytes_per_second"] = nbytes / min(our_times)
+        report_ratio(key, min(peer_times) / min(our_times))
         return result
 
     return run

@@ -1,40 +1,58 @@
-"""Rewrites the figures in the docs, and the README's chart, from pytest-benchmark's JSON (`make figures`).
+"""Records benchmark runs in bench/measured.jsonl, and rewrites the docs' figures and the README's chart.
 
-A page has `<!-- figures: NAME -->` and `<!-- end -->` around what the function of that name gives.
+    python -m bench.figures [JSON ...]
+
+Each JSON is a run of pytest-benchmark, whole or partial. A page has `<!-- figures: NAME -->` and
+`<!-- end -->` around what the function of that name gives.
 """
 
 import json
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
+from apr.planning.recipes import RECIPES
+from bench import measured
 from bench.chart import bar_chart
 from bench.goals import GOALS
 
 ROOT = Path(__file__).parent.parent
+BACKENDS = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON"}
 HEADLINES = (
-    "job-IQ3_M",
-    "job-IQ2_M",
-    "job-folder-granite",
-    "quantize-Q4_K",
+    "job-folder-smollm",
     "job-gguf",
-    "verify-signed",
+    "job-IQ3_M",
+    "job-q4_0",
+    "imatrix-f32",
+    "calibrate",
+    "quantize-Q4_K",
     "load",
+    "load-again",
+    "verify-signed",
+    "load-encrypted-plain-again",
+    "generate",
+    "linear-ggml-Q4_K",
+    "linear-batch-Q4_K",
+    "linear-IQ3_S",
 )
+CHART = ("job-IQ3_M", "job-IQ2_M", "job-folder-granite", "quantize-Q4_K", "job-gguf", "verify-signed", "load")
 HUGE_MODEL = 400e9
 
 
-class Run:
-    def __init__(self, path):
-        data = json.loads(Path(path).read_text())
-        self.machine = data["machine_info"]
-        self.backend = self.machine["backend"]
-        self.results = [case["extra_info"] for case in data["benchmarks"]]
-        self.goals = self.by("goal")
-        self.limits = {name: result["bytes_per_second"] for name, result in self.by("limit").items()}
+class Latest:
+    """The latest measurement of each case: on each backend, and on the best backend that has one."""
+
+    def __init__(self, rows):
+        self.rows = rows = sorted(rows, key=lambda row: row["date"])
+        on = {name: {row["case"]: row for row in rows if row["backend"] == name} for name in BACKENDS}
+        self.on = {backend: cases for backend, cases in on.items() if cases}
+        self.best = {case: row for cases in reversed(self.on.values()) for case, row in cases.items()}
+        cpus = Counter(row["cpu"] for row in self.by("goal").values())
+        self.cpu = cpus.most_common(1)[0][0]  # A figure from another CPU is marked.
 
     def by(self, key):
-        return {result[key]: result for result in self.results if key in result}
+        return {row[key]: row for row in self.best.values() if key in row}
 
 
 def table(titles, rows):
@@ -52,56 +70,82 @@ def duration(seconds):
     return f"{seconds / length:.3g} {unit}"
 
 
-def against_goal(run, key):
-    ratio, goal = run.goals[key]["ratio"], GOALS[key].goal_for(run.backend)
+def measured_on(results):
+    return f"\n\nMeasured on {' and '.join(sorted({result['cpu'] for result in results}))}."
+
+
+def ratio_cell(latest, backend, key):
+    if not (result := latest.on[backend].get(key)):
+        return "not measured"
+    ratio = result["ratio"]
     text = f"{ratio:.0f}" if ratio >= 100 else f"{ratio:.2f}" if ratio < 10 else f"{ratio:.1f}"
-    return [f"{goal:.3g}", text if float(text) >= round(goal, 2) else f"**{text}**"]
+    if float(text) < round(GOALS[key].goal_for(backend), 2):
+        text = f"**{text}**"
+    return text if result["cpu"] == latest.cpu else f"{text} ({result['cpu']})"
 
 
-def setup(best, *_):
-    cpu, peers = best.machine["cpu"], ", ".join(map(" ".join, best.machine["peers"].items()))
+def time_cell(latest, key):
+    seconds = latest.best.get(key, {}).get("seconds")
+    return duration(seconds) if seconds else ""
+
+
+def setup(latest):
+    *_, row = (row for row in latest.rows if (row["case"], row["cpu"]) == ("setup", latest.cpu))
+    peers = ", ".join(map(" ".join, row["peers"].items()))
     return (
-        f"Measured on {cpu['count']} cores of {cpu['brand_raw']} (family {cpu.get('family')}), "
-        f"with Python {best.machine['python_version']}. Peers: {peers}."
+        f"Measured on {row['cores']} cores of {latest.cpu}, unless a figure names another CPU, "
+        f"with Python {row['python_version']}. Peers: {peers}."
     )
 
 
-def goals(*runs):
-    best, rows = runs[0], []
+def headlines(latest):
+    rows = [
+        [GOALS[key].title, GOALS[key].peer]
+        + [ratio_cell(latest, backend, key) for backend in latest.on]
+        + [time_cell(latest, key)]
+        for key in HEADLINES
+    ]
+    return table(["Case", "Times as fast as", *map(BACKENDS.get, latest.on), "apr's time"], rows)
+
+
+def goals(latest):
+    rows = []
     for key, goal in GOALS.items():
-        if not all(key in run.goals for run in runs):
-            rows.append(
-                [goal.title, goal.peer, f"{goal.goal:.3g}", "not measured", *[""] * (2 * len(runs) + 1)]
-            )
-            continue
-        result = best.goals[key]
+        result = latest.best.get(key, {})
+        ratios = [
+            cell
+            for backend in latest.on
+            for cell in (f"{goal.goal_for(backend):.3g}", ratio_cell(latest, backend, key))
+        ]
         speed = rate(result["bytes_per_second"]) if "bytes_per_second" in result else ""
-        limit = f"{rate(best.limits[goal.limit])} {goal.limit}" if goal.limit else ""
-        ratios = [cell for run in runs for cell in against_goal(run, key)]
-        rows.append([goal.title, goal.peer, *ratios, duration(result["seconds"]), speed, limit])
-    titles = [title for run in runs for title in ("Goal", run.backend)]
+        limit = latest.by("limit").get(goal.limit, {})
+        same_cpu = limit and limit["cpu"] == result.get("cpu")
+        bound = f"{rate(limit['bytes_per_second'])} {goal.limit}" if same_cpu else ""
+        peer = goal.peer if goal.gated else f"{goal.peer} †"
+        rows.append([goal.title, peer, *ratios, time_cell(latest, key), speed, bound])
+    titles = [title for backend in latest.on for title in ("Goal", BACKENDS[backend])]
     return table(["Case", "Peer", *titles, "Time", "GB/s", "Machine's limit, GB/s"], rows)
 
 
-def others(best, *_):
+def others(latest):
     rows = [
         [f"Peak memory: {GOALS[key].title}", f"{result['peak_bytes'] / 2**20:.0f} MiB", ""]
-        for key, result in best.goals.items()
+        for key, result in latest.by("goal").items()
         if "peak_bytes" in result
     ]
-    for name, result in best.by("compressed").items():
+    for name, result in latest.by("compressed").items():
         rows.append([f"Size with zstd: {name}", f"{result['share']:.1%}", f"goal {result['largest']:.1%}"])
-    result = best.goals["generate"]
+    result = latest.best["generate"]
     theirs = "float32 {peer_tokens_per_second:.1f}; llama.cpp {llama_cpp_tokens_per_second:.1f}".format(
         **result
     )
     rows.append([GOALS["generate"].title, f"{result['tokens_per_second']:.1f}", theirs])
     sizes = [f"{result[key] / 2**20:.0f} MiB" for key in ("weight_bytes", "peer_weight_bytes")]
     rows.append(["Memory of its weights", sizes[0], f"float32 {sizes[1]}"])
-    return table(["", "apr", "Beside"], rows)
+    return table(["", "apr", "Beside"], rows) + measured_on([result, *latest.by("peak_bytes").values()])
 
 
-def types(best, *_):
+def types(latest):
     rows = [
         [
             name,
@@ -110,16 +154,18 @@ def types(best, *_):
             f"{result['ggml_relative_rmse']:.2%}",
             rate(result["bytes_per_second"]),
         ]
-        for name, result in sorted(best.by("dtype").items(), key=lambda item: item[1]["relative_rmse"])
+        for name, result in sorted(latest.by("dtype").items(), key=lambda item: item[1]["relative_rmse"])
     ]
-    return table(["Type", "Bits per weight", "Relative RMSE", "ggml's", "GB/s of float32"], rows)
+    return table(
+        ["Type", "Bits per weight", "Relative RMSE", "ggml's", "GB/s of float32"], rows
+    ) + measured_on(latest.by("dtype").values())
 
 
-def recipes(best, *_):
-    results = [result for result in best.results if "mixed_by" in result]
-    models = list(dict.fromkeys(result["model"] for result in results))
+def recipes(latest):
+    results = [result for result in latest.best.values() if "mixed_by" in result]
+    models = sorted({result["model"] for result in results})
     cells = {(result["mixed_by"], result["model"]): _paired(result) for result in results}
-    names = dict.fromkeys(name for name, _ in cells)
+    names = [name for name in RECIPES if any((name, model) in cells for model in models)]
     rows = [
         [name, *(cell for model in models for cell in cells.get((name, model), ["", ""]))] for name in names
     ]
@@ -134,9 +180,9 @@ def _paired(result):
     return [f"{result['kl']:.3g}", f"{ratio:.2f} ± {error:.2f}"]
 
 
-def scale(best, *_):
+def scale(latest):
     rows = []
-    for name, result in best.by("recipe").items():
+    for name, result in latest.by("recipe").items():
         core_seconds = HUGE_MODEL / result["weights_per_second"]
         moved = HUGE_MODEL * (2 + result["bits"] / 8)
         rows.append(
@@ -150,16 +196,20 @@ def scale(best, *_):
             ]
         )
     titles = ["Recipe", "Weights a second, one core", "One core's time", "Read and written", "At 1 GB/s"]
-    return table([*titles, "Cores that keep up with 1 GB/s"], rows)
+    return table([*titles, "Cores that keep up with 1 GB/s"], rows) + measured_on(
+        latest.by("recipe").values()
+    )
 
 
 def main(*paths):
-    runs = [Run(path) for path in paths if Path(path).exists()]
-    makers = {maker.__name__: maker for maker in (setup, goals, others, types, recipes, scale)}
+    for path in map(Path, paths):
+        measured.record(json.loads(path.read_text()))
+    latest = Latest(measured.read())
+    makers = {maker.__name__: maker for maker in (setup, headlines, goals, others, types, recipes, scale)}
     marked = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     for page in (ROOT / "docs").glob("*.md"):
-        page.write_text(marked.sub(lambda at: f"{at[1]}{makers[at[2]](*runs)}\n{at[3]}", page.read_text()))
-    bars = [(GOALS[key].title, GOALS[key].peer, runs[0].goals[key]["ratio"]) for key in HEADLINES]
+        page.write_text(marked.sub(lambda at: f"{at[1]}{makers[at[2]](latest)}\n{at[3]}", page.read_text()))
+    bars = [(GOALS[key].title, GOALS[key].peer, latest.best[key]["ratio"]) for key in CHART]
     (ROOT / "docs" / "speed.svg").write_text(bar_chart(bars))
 
 

@@ -10,11 +10,20 @@ import numpy as np
 from apr.dtypes import DTYPES
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
+_replacements = {}
+
+
+def replace_library(name, path):
+    """Use another build of a library. llama_cpp gets it too, since the linker knows it by the same name."""
+    library()  # which every other one needs
+    _replacements[name] = ctypes.CDLL(str(path))
 
 
 @functools.cache
 def library(name="ggml-base"):
     """One of ggml's shared libraries. Finding it does not import llama_cpp, which is slow."""
+    if name in _replacements:
+        return _replacements[name]
     package = importlib.util.find_spec("llama_cpp")
     if package is None:
         raise ModuleNotFoundError("llama-cpp-python is not installed", name="llama_cpp")

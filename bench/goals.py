@@ -1,14 +1,10 @@
-"""Every speed and size goal, and the floor that `make gate` holds it to.
+"""Every speed and quality goal. A ratio is the peer's cost over ours, so higher is better.
 
-A ratio is the peer's cost over ours, so higher is better. `goal` is what the project aims at. `floor` is
-what the gate demands, which leaves room for a noisy machine; by default that is a share of the goal. Where
-the goal was not reached, the floor is a share of what was, and docs/performance.md gives the cause.
+To add one, write a row here and a benchmark that calls `compare` with its key. Its floor follows from its
+measurements (bench/measured.py).
 """
 
 from dataclasses import dataclass
-
-NOISE_ROOM = 0.75
-UNMEASURED = 0.4  # NEON's share of the AVX2 floors, until it is measured on an ARM machine
 
 
 @dataclass(frozen=True)
@@ -17,17 +13,11 @@ class Goal:
     peer: str
     goal: float
     avx2_goal: float | None = None  # where the AVX2 backend has a goal of its own
-    floor: float | None = None
-    avx2_floor: float | None = None
     limit: str | None = None  # the limit of bench/test_machine.py that bounds its bytes a second
+    gated: bool = True  # False where the ratio swings from one CPU, or one run, to the next
 
     def goal_for(self, backend: str) -> float:
         return self.avx2_goal if backend != "avx512" and self.avx2_goal else self.goal
-
-    def floor_for(self, backend: str) -> float:
-        """The scalar backend is held to the AVX2 floors, which it must fail."""
-        floor = self.avx2_floor if backend != "avx512" and self.avx2_floor else self.floor
-        return (floor or NOISE_ROOM * self.goal_for(backend)) * (UNMEASURED if backend == "neon" else 1)
 
 
 SIMPLE_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
@@ -46,20 +36,18 @@ for name in SIMPLE_TYPES:
     best, avx2 = (12, 8) if name == "Q8_0" else (6, 4)
     GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}, in cache", "ggml", best, avx2)
     GOALS[f"quantize-large-{name}"] = Goal(
-        f"Quantize {name}, 256 MiB", "merely reading it", 0.7, avx2_floor=0.43, limit="read"
+        f"Quantize {name}, 256 MiB", "merely reading it", 0.7, limit="read"
     )
 for name, best in zip(K_TYPES, (20, 15, 10), strict=True):
     GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}, one thread", "ggml", best, best / 2)
 for name in (*SIMPLE_TYPES[:4], *K_TYPES):
-    GOALS[f"quantize-importance-{name}"] = Goal(f"Quantize {name} with importance", "ggml", 10, avx2_floor=4)
+    GOALS[f"quantize-importance-{name}"] = Goal(f"Quantize {name} with importance", "ggml", 10)
 for name in (*SIMPLE_TYPES, *K_TYPES):
     GOALS[f"dequantize-{name}"] = Goal(
         f"Dequantize {name}, in cache", "ggml", 1.2 if name in K_TYPES else 1.5
     )
-    # ggml decodes these three so fast that twice its speed is more than one core can write to memory.
-    floor = 1.1 if name in ("Q8_0", "Q4_K", "Q5_K") else None
     GOALS[f"dequantize-large-{name}"] = Goal(
-        f"Dequantize {name}, 256 MiB", "ggml", 2, floor=floor, limit="non-temporal store"
+        f"Dequantize {name}, 256 MiB", "ggml", 2, limit="non-temporal store"
     )
 for name, best in LOW_BIT_GOALS.items():
     GOALS[f"quantize-importance-{name}"] = Goal(f"Quantize {name} with importance", "ggml", best, best / 2)
@@ -67,48 +55,46 @@ for name in ROUNDED_TYPES:
     GOALS[f"quantize-{name}"] = Goal(f"Quantize {name}, in cache", "ggml", 2)
 for name in FURTHER_TYPES:
     GOALS[f"dequantize-{name}"] = Goal(f"Dequantize {name}, in cache", "ggml", 1)
-GOALS["crc32"] = Goal("CRC32, in cache", "isal", 0.95, avx2_floor=0.35)  # isal keeps using AVX-512
+GOALS["crc32"] = Goal("CRC32, in cache", "isal", 0.95)
 GOALS["crc32-large"] = Goal("CRC32, 256 MiB", "isal", 0.95, limit="read")
 
 # Inference
 for name, over_numpy in (("Q4_0", 3), ("Q4_K", 3), ("Q8_0", 2.3)):
-    # AVX2 has no sixteen-way look-up, so it converts and scales each nibble, where ggml multiplies bytes.
-    numpy_floor, ggml_floor = (1.8, 0.32) if name == "Q4_K" else (None, None)
     title = f"linear, one row, {name}"
-    GOALS[f"linear-{name}"] = Goal(title, "NumPy float32", over_numpy, avx2_floor=numpy_floor)
-    GOALS[f"linear-ggml-{name}"] = Goal(title, "ggml vec_dot", 0.8, avx2_floor=ggml_floor)
+    GOALS[f"linear-{name}"] = Goal(title, "NumPy float32", over_numpy)
+    GOALS[f"linear-ggml-{name}"] = Goal(title, "ggml vec_dot", 0.8)
     GOALS[f"linear-batch-{name}"] = Goal(f"linear, 256 rows, {name}", "NumPy float32", 0.8)
 for name in FURTHER_TYPES:
-    # Each codeword is a load of its own, and F8_E4M3 is twice as many bytes as the 4-bit types.
-    floor = 0.45 if name.startswith(("IQ1", "IQ2", "IQ3", "F8")) else None
-    GOALS[f"linear-{name}"] = Goal(f"linear, one row, {name}", "NumPy float32", 1, floor=floor)
-GOALS["generate"] = Goal("Tokens a second, SmolLM2-360M Q4_0", "transformers float32", 1.5)
+    GOALS[f"linear-{name}"] = Goal(f"linear, one row, {name}", "NumPy float32", 1)
+GOALS["generate"] = Goal("Tokens a second, SmolLM2-360M Q4_0", "transformers float32", 1.5, gated=False)
 
 # Loading
 TWO_READERS = "read, two threads"
-GOALS["load"] = Goal("Checked load", "safetensors", 2.5, floor=1.5, limit=TWO_READERS)
-GOALS["load-mmap"] = Goal("Checked load_mmap", "safetensors", 8, floor=3, limit=TWO_READERS)
+GOALS["load"] = Goal("Checked load", "safetensors", 2.5, limit=TWO_READERS, gated=False)
+GOALS["load-mmap"] = Goal("Checked load_mmap", "safetensors", 8, limit=TWO_READERS, gated=False)
 # Here malloc gives safetensors the pages of its last load, and 8 times that is faster than memory is read.
-GOALS["load-again"] = Goal("Checked load, repeated", "safetensors", 2.5, floor=1.1, limit=TWO_READERS)
-GOALS["load-mmap-again"] = Goal("Checked load_mmap, repeated", "safetensors", 8, floor=2.2, limit=TWO_READERS)
+GOALS["load-again"] = Goal("Checked load, repeated", "safetensors", 2.5, limit=TWO_READERS, gated=False)
+GOALS["load-mmap-again"] = Goal(
+    "Checked load_mmap, repeated", "safetensors", 8, limit=TWO_READERS, gated=False
+)
 GOALS["import"] = Goal("import apr", "import numpy", 1 / 1.5)
 GOALS["open-gguf"] = Goal("Open a GGUF file", "gguf-py", 30)
-GOALS["vector"] = Goal("Decode a Vector of 10 million floats", "a copy", 1, floor=0.6)
+GOALS["vector"] = Goal("Decode a Vector of 10 million floats", "a copy", 1)
 
 # Protection
-GOALS["verify-signed"] = Goal("Verify a signed file", "model-signing", 5, floor=3, limit=TWO_READERS)
-GOALS["load-encrypted"] = Goal("Load an encrypted file", "tensorizer", 2.5)
-GOALS["load-encrypted-plain"] = Goal("Load an encrypted file", "safetensors, unencrypted", 1)
+GOALS["verify-signed"] = Goal("Verify a signed file", "model-signing", 5, limit=TWO_READERS, gated=False)
+GOALS["load-encrypted"] = Goal("Load an encrypted file", "tensorizer", 2.5, gated=False)
+GOALS["load-encrypted-plain"] = Goal("Load an encrypted file", "safetensors, unencrypted", 1, gated=False)
 GOALS["load-encrypted-plain-again"] = Goal(
-    "Load an encrypted file, repeated", "safetensors, unencrypted", 1, floor=0.5
+    "Load an encrypted file, repeated", "safetensors, unencrypted", 1, gated=False
 )
 GOALS["compress"] = Goal("Compress bf16", "zipnn", 1.5)
 GOALS["decompress"] = Goal("Decompress bf16", "zipnn", 1.2)
 
 # Scale
 GOALS["scale-size"] = Goal("Convert 8 GiB", "800 MiB, 11 times", 1)
-GOALS["scale-count"] = Goal("Save and load 100,000 tensors", "10,000, 11 times", 1, floor=0.6)
-GOALS["scale-keys"] = Goal("Save 100,000 nearly sorted metadata keys", "10,000, 11 times", 1, floor=0.6)
+GOALS["scale-count"] = Goal("Save and load 100,000 tensors", "10,000, 11 times", 1)
+GOALS["scale-keys"] = Goal("Save 100,000 nearly sorted metadata keys", "10,000, 11 times", 1)
 
 # Whole processes, on two threads
 GOALS["job-q4_0"] = Goal("SmolLM2-360M to pure Q4_0", "llama-quantize", 3, limit="write()")

@@ -44,17 +44,36 @@ def sources():
     return folder
 
 
+def _build(folder, target, *options):
+    """A release build for this CPU."""
+    options += ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF")
+    options += tuple(f"-DLLAMA_BUILD_{part}=OFF" for part in _NOT_NEEDED)
+    run("cmake", "-S", sources(), "-B", folder, *options)
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or os.cpu_count()
+    run("nice", "-n", 19, "cmake", "--build", folder, "--target", target, "--parallel", jobs)
+
+
 @cache
 def program(name):
-    """The path of one of llama.cpp's programs, in a release build for this CPU."""
+    """The path of one of llama.cpp's programs."""
     build = cache_folder() / "build"
     path = build / "bin" / name
     if not path.exists():
-        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
-        options += [f"-DLLAMA_BUILD_{part}=OFF" for part in _NOT_NEEDED]
-        run("cmake", "-S", sources(), "-B", build, *options)
-        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or os.cpu_count()
-        run("nice", "-n", 19, "cmake", "--build", build, "--target", name, "--parallel", jobs)
+        _build(build, name)
+    return path
+
+
+def ggml_cpu_without_avx512():
+    """The path of ggml's CPU library, with all of this CPU's instructions but AVX-512, alone in a folder."""
+    folder = cache_folder() / "without-avx512"
+    path = folder / "libggml-cpu.so.0"
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=cache_folder()) as build:
+            _build(
+                build, "ggml-cpu", *(f"-DCMAKE_{language}_FLAGS=-mno-avx512f" for language in ("C", "CXX"))
+            )
+            folder.mkdir(exist_ok=True)
+            Path(build, "bin", path.name).resolve().rename(path)
     return path
 
 
