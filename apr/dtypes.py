@@ -34,6 +34,14 @@ class DType(NamedTuple):
         """Whether rows of this shape hold whole blocks. Blocks never span rows."""
         return (shape[-1] if shape else 1) % self.block_length == 0
 
+    def flattens(self, shape: Sequence[int]) -> bool:
+        """Whether rows hold whole blocks only once they span all axes but the first, as a kernel's inputs."""
+        return len(shape) > 2 and not self.fits(shape) and math.prod(shape[1:]) % self.block_length == 0
+
+    def row_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        """The axes that make one row of blocks."""
+        return shape[1:] if self.flattens(shape) else shape[-1:]
+
 
 DTYPES = {
     dtype.name: dtype

@@ -52,6 +52,9 @@ _CONNECT_SECONDS = 10
     help="A type, or 'keep', for some tensors. Repeatable.",
 )
 @click.option("--pure", is_flag=True, help="One type for every eligible tensor, with no mix.")
+@click.option(
+    "--flatten", is_flag=True, help="Quantize convolution kernels too, as rows of all their inputs."
+)
 @click.option("--strict", is_flag=True, help="Fail if a tensor must fall back to another type.")
 @click.option(
     "--imatrix", metavar="FILE", type=EXISTING_FILE, help="llama.cpp's importance matrix (GGUF or .dat)."

@@ -130,4 +130,4 @@ class PayloadWriter:
                 yield data.record(index).codec, packed
         else:
             with data.borrow(start, stop) as decoded:
-                yield compress(decoded, compression, DTYPES.get(chunk.entry.dtype or ""))
+                yield compress(decoded, compression, DTYPES.get(chunk.entry.tensor_type))

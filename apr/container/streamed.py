@@ -43,7 +43,7 @@ def open_streamed(storage: Storage, access: Access) -> Source:
                 tensors[entry.name] = tensors[entry.alias]._replace(alias=entry.alias)
             else:
                 data = ChunkedData(file, placed)
-                tensors[entry.name] = Tensor(entry.dtype or "", entry.shape or (), data, entry.exact)
+                tensors[entry.name] = Tensor(entry.tensor_type, entry.shape or (), data, entry.exact)
 
     return Source(
         name=storage.name,

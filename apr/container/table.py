@@ -16,6 +16,10 @@ _WHOLE_IN_CHUNKS = {name for name, dtype in DTYPES.items() if not dtype.quantize
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
 }
 
+# A flattened tensor's type has a name of its own, so that a reader that does not know it decodes nothing.
+FLATTENED_SUFFIX = "_FLAT"
+_FLATTENED_TYPES = {name + FLATTENED_SUFFIX: name for name, dtype in DTYPES.items() if dtype.quantized}
+
 _LARGEST_PLAIN_SHAPE = 5 + 9 * MAX_DIMENSIONS  # in MessagePack's longest spelling
 
 # For MessagePack's tags from 0xC4 on: the bytes of the length that follows, and the bytes that it leaves out.
@@ -48,6 +52,11 @@ class Entry(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     @property
     def label(self) -> str:
         return f"tensor {self.name!r}" if self.file is None else f"attached file {self.file!r}"
+
+    @property
+    def tensor_type(self) -> str:
+        """The type of its elements or blocks, whether or not they are flattened."""
+        return _FLATTENED_TYPES.get(self.dtype or "", self.dtype or "")
 
     @property
     def chunk_count(self) -> int:
@@ -163,6 +172,6 @@ def _check_entry(entry: Entry, has_bytes: dict[str, bool]) -> None:
         return
     if entry.dtype is None or entry.shape is None:
         raise FormatError("it lacks a dtype or a shape")
-    check_shape(entry.dtype, entry.shape, entry.size)
+    check_shape(entry.tensor_type, entry.shape, entry.size, flattened=entry.dtype in _FLATTENED_TYPES)
     if entry.dtype in _WHOLE_IN_CHUNKS and entry.chunk % DTYPES[entry.dtype].block_bytes:
         raise FormatError(f"its chunks of {entry.chunk} bytes would split its {entry.dtype} values")

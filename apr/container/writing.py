@@ -16,7 +16,7 @@ from apr.container.header_block import (
 )
 from apr.container.payload import Item, PayloadWriter, keeps_chunks, uncompressed_size
 from apr.container.shards.links import ShardLink
-from apr.container.table import Entry, pack_table
+from apr.container.table import FLATTENED_SUFFIX, Entry, pack_table
 from apr.dtypes import DTYPES
 from apr.metadata.values import pack_map
 from apr.security.keys import Protection
@@ -57,9 +57,11 @@ def items_of(
     tensors: Mapping[str, Tensor], files: Mapping[str, Data], compression: Compression
 ) -> list[Item]:
     items = []
-    for name, (dtype, shape, data, exact, alias, *_) in tensors.items():
+    for name, tensor in tensors.items():
+        dtype, shape, data, exact, alias, *_ = tensor
         if alias is None:
             chunk = _chunk_size(data, compression, dtype, shape)
+            dtype += FLATTENED_SUFFIX * tensor.flattened
             entry = Entry(name=name, dtype=dtype, shape=shape, size=data.size, chunk=chunk, exact=exact)
             items.append(Item(entry, data))
         else:
@@ -75,7 +77,7 @@ def _chunk_size(data: Data, compression: Compression, dtype: str = "", shape: tu
         return data.chunk
     if dtype not in DTYPES:
         return CHUNK_TARGET
-    row = DTYPES[dtype].nbytes(shape[-1:])
+    row = DTYPES[dtype].nbytes(DTYPES[dtype].row_shape(shape))
     unit = row if 0 < row <= CHUNK_TARGET else DTYPES[dtype].block_bytes
     return CHUNK_TARGET - CHUNK_TARGET % unit
 

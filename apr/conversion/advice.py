@@ -1,19 +1,30 @@
-"""The warnings of a conversion: signs that the result is not what the caller meant."""
+"""The advice of a conversion: signs that the result is not what the caller meant."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from apr.byte_sizes import format_size
 from apr.conversion.report import TensorReport
 from apr.dtypes import DTYPES
 from apr.errors import QuantizationError, some_of
+from apr.metadata.core import Metadata
 from apr.planning.globs import suggest_globs
-from apr.planning.plan import LEFT_BY_RECIPE, Plan
+from apr.planning.plan import LEFT_BY_RECIPE, Plan, fitting_type, row_length
 from apr.planning.policy import Policy
 from apr.planning.recipes import needs_importance
 from apr.tensors.source import Source, Tensor
+from apr.tensors.target import Target
 
 if TYPE_CHECKING:
     from apr.planning.importance import Importance
+
+_SAVING_WORTH_A_NOTE = 0.05  # as a share of the tensors' bytes
+# Auxiliary data's keys, and the names that scikit-learn and transformers give the same things.
+_VOCABULARY_OR_LABELS = (
+    r"(?i)(?:^|[._])(?:vocab|vocabulary|tokens|merges|feature_names"
+    r"|labels|classes|(?:class|label|target)_names|id2label|label2id)_?$"
+)
 
 
 def check_importance(
@@ -68,6 +79,40 @@ def warnings_of(
     if policy.exact:
         names = [known_as for name, tensor in opened.items() for known_as in (name, *tensor.origins)]
         yield from (_unmatched(glob, names) for glob in policy.exact.unmatched(names))
+
+
+def flatten_notes(
+    rows: Sequence[TensorReport], tensors: Mapping[str, Tensor], target: Target
+) -> Iterator[str]:
+    """Suggest flattening, where it would make the file much smaller."""
+    savings = []
+    for row in rows if "flatten" in target.holds else ():
+        if row.wanted and not row.alias:
+            dtype = fitting_type(row.wanted, row_length(tensors[row.name], flatten=True))
+            if dtype and (saving := row.nbytes - DTYPES[dtype].nbytes(row.shape)) > 0:
+                savings.append(saving)
+    if savings and sum(savings) >= _SAVING_WORTH_A_NOTE * sum(row.nbytes for row in rows if not row.alias):
+        yield (
+            f"--flatten (flatten=True) would quantize {len(savings):,} more of the tensors, as rows of all "
+            f"their inputs, and save {format_size(sum(savings))}. apr 0.1.0 cannot read such a file"
+        )
+
+
+def exposure_warnings(metadata: Metadata, target: Target) -> Iterator[str]:
+    """A vocabulary or labels can tell much of the training data, and encryption does not hide metadata."""
+    if target.options.protection.encrypts and (keys := list(_exposed_keys(metadata.custom))):
+        yield (
+            f"metadata is not encrypted, so anyone can read {some_of(keys)}. "
+            "To hide a vocabulary or labels, attach them as a file instead (files=, or a Writer's add_file)"
+        )
+
+
+def _exposed_keys(values: Mapping[str, object], prefix: str = "") -> Iterator[str]:
+    for key, value in values.items():
+        if value and isinstance(value, list | dict) and re.search(_VOCABULARY_OR_LABELS, key):
+            yield prefix + key
+        elif isinstance(value, dict):
+            yield from _exposed_keys(value, f"{prefix}{key}.")
 
 
 def _unmatched(glob: str, names: Sequence[str]) -> str:

@@ -22,6 +22,7 @@ from apr.storage.sinks import Sink
 from apr.storage.watch import watching
 from apr.tensors.job import Job, Progress
 from apr.tensors.options import SaveOptions
+from apr.tensors.recoded import without_flattened
 from apr.tensors.source import Source
 
 
@@ -75,6 +76,8 @@ def _unpack(request: Request, options: SaveOptions) -> Source:
 
 def _map(source: Source, request: Request) -> Source:
     policy, target = request.policy, request.target
+    if "flatten" not in target.holds:
+        source = without_flattened(source)
     mapped = map_tensors(
         source, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast), mmproj=request.mmproj
     )

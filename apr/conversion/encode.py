@@ -23,7 +23,8 @@ def encode(source: Source, plan: Plan, importance: "Importance | None") -> Sourc
             tensors[name] = tensors[tensor.alias]._replace(alias=tensor.alias)
             continue
         if importance and choice.dtype != tensor.dtype and DTYPES[choice.dtype].weighted:
-            weights = importance.vectors.get(name)
+            flattened = tensor.flattened or DTYPES[choice.dtype].flattens(tensor.shape)
+            weights = None if flattened else importance.vectors.get(name)
             if weights is None:
                 unweighted.append(name)
         tensors[name] = recoded(tensor, choice.dtype, place, weights)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from apr.conversion.advice import warnings_of
+from apr.conversion.advice import exposure_warnings, flatten_notes, warnings_of
 from apr.conversion.destination import removal_notes
 from apr.conversion.report import Report, tensor_reports
 from apr.conversion.request import Request
@@ -38,8 +38,17 @@ class Prepared(NamedTuple):
             size=size,
             seconds=seconds,
             tensors=tuple(rows),
-            notes=(*written.notes, *unpacking_notes(rows, mapped), *removal_notes(request.output)),
-            warnings=(*self.warnings, *warnings_of(rows, request.policy, self.unpacked.tensors, mapped)),
+            notes=(
+                *written.notes,
+                *unpacking_notes(rows, mapped),
+                *flatten_notes(rows, mapped, request.target),
+                *removal_notes(request.output),
+            ),
+            warnings=(
+                *self.warnings,
+                *warnings_of(rows, request.policy, self.unpacked.tensors, mapped),
+                *exposure_warnings(written.metadata, request.target),
+            ),
         )
 
 

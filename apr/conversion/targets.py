@@ -61,7 +61,8 @@ def choose_target(source: Source, kind: str, destination_name: str, options: Sav
         recipe = str(options.get("quantize"))
         if "quantize" in refused and recipe.upper() in KERNEL_FLOATS and source.value is None:
             raise ValueError(f"{target_class.name} takes no recipe; to cast, use --dtype {recipe} (dtype=)")
-        raise ValueError(f"{target_class.name} cannot hold {', '.join(refused)}; a streamed .apr file can")
+        what = ", ".join(refused).replace("flatten", "flattened kernels")
+        raise ValueError(f"{target_class.name} cannot hold {what}; a streamed .apr file can")
     if source.value is not None and (refused := sorted(asked & {"dtype", "exact"})):
         raise ValueError(f"the plain layout holds no tensors, so it takes no {' or '.join(refused)}")
     model_type = options.get("model_type")

@@ -14,7 +14,7 @@ from apr.container.incremental import IncrementalFile
 from apr.container.streamed import open_streamed
 from apr.container.target import StreamedTarget
 from apr.container.writing import describe, items_of, new_settings
-from apr.conversion.advice import check_importance, warnings_of
+from apr.conversion.advice import check_importance, exposure_warnings, flatten_notes, warnings_of
 from apr.conversion.config_dtype import with_cast_dtype
 from apr.conversion.convert import convert_source
 from apr.conversion.describe import attachment, describe_model
@@ -164,10 +164,11 @@ class Writer:
             size=size,
             seconds=time.perf_counter() - self._started,
             tensors=tuple(self._rows),
-            notes=tuple(removal_notes(file.output)),
+            notes=(*flatten_notes(self._rows, self._tensors, self._final), *removal_notes(file.output)),
             warnings=(
                 *self._warnings[:1],
                 *warnings_of(self._rows, self._policy, self._tensors, self._tensors),
+                *exposure_warnings(metadata, self._final),
             ),
         )
 

@@ -9,6 +9,7 @@ from apr.constants import GGUF_KEYS_FILE
 from apr.errors import FormatError, LimitError, UnsupportedError, some_of
 from apr.formats.huggingface.config import CONFIG
 from apr.metadata.core import Metadata
+from apr.tensors.recoded import without_flattened
 from apr.tensors.source import Source, Tensor
 
 Tensors = Mapping[str, Tensor]
@@ -53,6 +54,7 @@ def _match(other: Source, gguf: Source) -> Matched:
     from apr.mapping.restore import to_hugging_face
     from apr.mapping.to_gguf import to_gguf
 
+    other, gguf = without_flattened(other), without_flattened(gguf)
     other.allow_decoding(0)
     gguf.allow_decoding(0)
     try:

@@ -1,5 +1,6 @@
 """The plan stage: each tensor's type, from the recipe, the overrides and what the target can store."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -128,13 +129,23 @@ def _choose(tensor: Tensor, wanted: str | None, policy: Policy, overridden: bool
         return Choice(unquantized, "fewer than two dimensions" if tensor.elements else "empty")
     if wanted is None:
         return Choice(unquantized, LEFT_BY_RECIPE)
-    if DTYPES[wanted].fits(tensor.shape):
+    row = row_length(tensor, flatten=policy.flatten)
+    if (dtype := fitting_type(wanted, row)) == wanted:
         return Choice(wanted)
-    fallback = FALLBACKS.get(wanted)
-    reason = f"rows of {tensor.shape[-1]} do not hold {wanted}'s blocks of {DTYPES[wanted].block_length}"
-    return Choice(
-        fallback if fallback and DTYPES[fallback].fits(tensor.shape) else unquantized, reason, wanted
-    )
+    reason = f"rows of {row} do not hold {wanted}'s blocks of {DTYPES[wanted].block_length}"
+    return Choice(dtype or unquantized, reason, wanted)
+
+
+def row_length(tensor: Tensor, *, flatten: bool) -> int:
+    """A decoder's layers hold stacks of matrices and no kernels, and a product needs their rows apart."""
+    if tensor.flattened or (flatten and tensor.layer is None):
+        return math.prod(tensor.shape[1:])
+    return tensor.shape[-1]
+
+
+def fitting_type(wanted: str, row: int) -> str | None:
+    """The wanted type or else its fallback, if rows of this length hold its blocks."""
+    return next((name for name in (wanted, FALLBACKS.get(wanted)) if name and DTYPES[name].fits([row])), None)
 
 
 def _substitute(name: str, tensor: Tensor, choice: Choice, policy: Policy, storable: Storable) -> Choice:

@@ -31,6 +31,7 @@ class Policy:
     override_globs: Globs
     exact: Globs
     pure: bool
+    flatten: bool
     strict: bool
     imatrix: Path | None
     calibration: Calibration | None
@@ -44,6 +45,8 @@ class Policy:
         for guide in ("imatrix", "calibration"):
             if options.get(guide) is not None and quantize is None and not overrides:
                 raise ValueError(f"{guide} guides quantizing, so it needs quantize")
+        if options.get("flatten") and quantize is None and not overrides:
+            raise ValueError("flatten lets convolution kernels be quantized, so it needs quantize")
         return cls(
             recipe=None if quantize is None else find_recipe(quantize),
             cast=None if dtype is None else float_dtype(dtype).name,
@@ -51,6 +54,7 @@ class Policy:
             override_globs=Globs(overrides),
             exact=Globs([exact] if isinstance(exact, str) else exact),
             pure=bool(options.get("pure")),
+            flatten=bool(options.get("flatten")),
             strict=bool(options.get("strict")),
             imatrix=options.get("imatrix"),
             calibration=_calibration(options),

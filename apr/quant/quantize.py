@@ -45,7 +45,9 @@ def quantize(
         source, shape = dtype_of(array.dtype), array.shape
         if not source.floating:
             raise TypeError(f"only floating arrays can be quantized, not {array.dtype}")
-    rows = data_shape(target, shape)
+    rows = data_shape(target, shape, flatten=source.flattens(shape))
+    if importance is not None and target.flattens(shape):
+        raise ValueError("a flattened kernel takes no importance: quantize its values as a matrix instead")
     weights = None if importance is None else _column_weights(importance)
 
     if out is None:

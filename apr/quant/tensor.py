@@ -27,8 +27,10 @@ def block_type(name: str, *, encodable: bool = False) -> DType:
     return dtype
 
 
-def data_shape(dtype: DType, shape: tuple[int, ...]) -> tuple[int, ...]:
+def data_shape(dtype: DType, shape: tuple[int, ...], *, flatten: bool) -> tuple[int, ...]:
     """The shape of the bytes that hold a tensor of blocks."""
+    if flatten and dtype.flattens(shape):
+        return shape[0], dtype.nbytes(shape[1:])
     if not shape or shape[-1] % dtype.block_length:
         raise ValueError(
             f"{dtype.name} needs rows whose length is a multiple of {dtype.block_length}, "
@@ -55,6 +57,7 @@ class QuantizedTensor:
     `data` is a uint8 array or any buffer of the right size: flat, a block a row, or a row of the tensor a
     row. It is copied only if it is not contiguous.
     Indexing picks rows: `q[3]`, `q[10:20]`, `q[ids]`. `np.asarray(q)` gives the values as float32.
+    A flattened kernel has its own shape, and each of its rows spans all axes but the first.
     """
 
     __slots__ = ("__weakref__", "_data", "_shape", "_type")
@@ -66,7 +69,7 @@ class QuantizedTensor:
         self._shape = tuple(map(operator.index, shape))
         if any(length < 0 for length in self._shape):
             raise ValueError(f"a shape has no negative lengths, but this one is {self._shape}")
-        rows = data_shape(self._type, self._shape)
+        rows = data_shape(self._type, self._shape, flatten=True)
         array = data if isinstance(data, np.ndarray) else _bytes_of(data)
         if array.dtype != np.uint8:
             raise TypeError(f"data must be uint8, not {array.dtype}")
@@ -126,12 +129,20 @@ class QuantizedTensor:
         axes = sum(_axes_taken(part) for part in key)
         if axes >= self.ndim or any(part is ... for part in key[:-1]):
             raise IndexError("only whole rows can be picked: dequantize first to reach elements")
+        if self._type.flattens(self._shape):
+            if axes > 1 or (data := self._data[key]).ndim != 2:
+                raise IndexError(
+                    "a flattened kernel takes a slice or a list of its first axis, such as [3:4]"
+                )
+            return self._of(np.ascontiguousarray(data), self._type, (len(data), *self._shape[1:]))
         data = self._data[key]
         return self._of(np.ascontiguousarray(data), self._type, (*data.shape[:-1], self._shape[-1]))
 
     def __iter__(self) -> Iterator["QuantizedTensor"]:
         if self.ndim == 1:
             raise TypeError("a single quantized row cannot be iterated: dequantize it first")
+        if self._type.flattens(self._shape):
+            raise TypeError("a flattened kernel cannot be iterated: dequantize it first")
         return (self[row] for row in range(len(self)))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:

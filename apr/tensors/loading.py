@@ -47,7 +47,7 @@ def array_request(source: Source, name: str, dtype: DType | None, rows: range | 
     if rows is None:
         return ArrayRequest(tensor.data, 0, stored, tensor.shape)
     start, shape = (rows.start, *tensor.shape[1:]), (len(rows), *tensor.shape[1:])
-    if not (stored.fits(start) and stored.fits(shape)):
+    if len(shape) == 1 and not (stored.fits(start) and stored.fits(shape)):
         raise ValueError(
             f"these elements of {name!r} are not whole {stored.name} blocks; pass dtype='float32'"
         )

@@ -25,7 +25,7 @@ KEEP = "keep"
 
 _PROTECTION = {"sign", "password", "recipients", "decrypt"}
 _TYPES = {"quantize", "tensor_types", "dtype", "lora"}
-_OFF_WHEN_EMPTY = ("decrypt", "exact", "files", "mmproj", "pure", "strict", "tensor_types")
+_OFF_WHEN_EMPTY = ("decrypt", "exact", "files", "flatten", "mmproj", "pure", "strict", "tensor_types")
 
 
 class SaveOptions(TypedDict, total=False):
@@ -39,6 +39,7 @@ class SaveOptions(TypedDict, total=False):
     tensor_types: Mapping[str, str] | None
     exact: str | Iterable[str] | None
     pure: bool
+    flatten: bool
     strict: bool
     imatrix: Path | None
     lora: Path | tuple[Path, float] | Iterable[Path | tuple[Path, float]] | None

@@ -1,13 +1,14 @@
 """The lazy op that quantizes, dequantizes or casts a tensor."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 from apr.dtypes import DTYPES
-from apr.errors import QuantizationError, located
+from apr.errors import QuantizationError, located, some_of
 from apr.quant.recode import recode
 from apr.tensors.data import Data, GroupedData
-from apr.tensors.source import Tensor
+from apr.tensors.source import Source, Tensor
 
 _FLOAT_SIZE = 4
 
@@ -21,6 +22,20 @@ def recoded(tensor: Tensor, dtype: str, place: str, importance: Data | None = No
         return tensor
     with located(place):
         return tensor._replace(dtype=dtype, data=RecodedData(tensor, dtype, place, importance))
+
+
+def without_flattened(source: Source) -> Source:
+    """The source with its flattened tensors as float32, for a format or an op that needs rows of blocks."""
+    decoded = {
+        name: recoded(tensor, "F32", f"{source.name}: tensor {name!r}")._replace(was_quantized=True)
+        for name, tensor in source.tensors.items()
+        if tensor.flattened
+    }
+    if not decoded:
+        return source
+    return replace(source, tensors={**source.tensors, **decoded}).noting(
+        f"dequantized {some_of(list(decoded))}, since only a streamed .apr file holds flattened blocks"
+    )
 
 
 class RecodedData(GroupedData):

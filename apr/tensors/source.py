@@ -42,6 +42,11 @@ class Tensor(NamedTuple):
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def flattened(self) -> bool:
+        """Whether its blocks run across its inner axes, which only the streamed layout allows."""
+        return self.dtype in DTYPES and DTYPES[self.dtype].flattens(self.shape)
+
     def decodable_type(self) -> DType:
         if self.dtype not in DTYPES:
             raise UnsupportedError(f"its type {self.dtype!r} can be listed and copied, but not decoded")
@@ -147,7 +152,7 @@ def _read(task: Task) -> None:
         task.subject.read_into(task.start, buffer)
 
 
-def check_shape(dtype: str, shape: Sequence[int], size: int) -> None:
+def check_shape(dtype: str, shape: Sequence[int], size: int, *, flattened: bool = False) -> None:
     """Raise unless a tensor of this type and shape is valid and has `size` bytes."""
     check_limit("the number of dimensions", len(shape), MAX_DIMENSIONS)
     if shape and min(shape) < 0:
@@ -157,7 +162,9 @@ def check_shape(dtype: str, shape: Sequence[int], size: int) -> None:
     known = DTYPES.get(dtype)
     if known is None:
         return
-    if not known.fits(shape):
+    if flattened and not known.flattens(shape):
+        raise FormatError(f"its shape {list(shape)} is not one that {dtype} blocks are flattened over")
+    if not (flattened or known.fits(shape)):
         raise FormatError(
             f"its shape {list(shape)} does not hold whole {dtype} blocks of {known.block_length}"
         )

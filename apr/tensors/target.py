@@ -18,7 +18,7 @@ Part = bytes | Data
 
 # A target's `holds` lists those of these options that it can honour. Every other option suits every format.
 DEPEND_ON_FORMAT = frozenset(
-    {"quantize", "tensor_types", "imatrix"}
+    {"quantize", "tensor_types", "imatrix", "flatten"}
     | {"compression", "sign", "password", "recipients"}
     | {"files", "model_type", "quality_score", "shard_size", "executor"}
 )
