@@ -161,3 +161,46 @@ def test_checks_on_reading_leave_the_raw_value_readable(kind, custom):
         with pytest.raises(apr.FormatError, match=key):
             kind.read(reader)
         assert reader.get_metadata(key) == custom[key]
+
+
+def test_scikit_learns_values_go_in_as_they_are():
+    tokens = ["ant", "bee", "çat"]
+    for given in ({"çat": np.int64(2), "ant": 0, "bee": 1}, np.array(tokens), np.array(tokens, object)):
+        with opened({}, metadata=Auxiliary(Vocabulary(given)).metadata) as reader:
+            assert Vocabulary.read(reader).tokens == tokens
+            assert Vocabulary.read(reader) == Vocabulary(given)
+    for classes, names in [
+        (np.array([-1, 7]), ["-1", "7"]),
+        ({np.int64(0): np.int32(3), 1: 4}, ["3", "4"]),
+        (np.array([False, True]), ["False", "True"]),
+        (np.array(["ham", "spam"], object), ["ham", "spam"]),
+    ]:
+        with opened({}, metadata=Auxiliary(Labels(classes)).metadata) as reader:
+            assert Labels.read(reader).names == dict(enumerate(names))
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [({"a": 0, "b": 2}, "no token has 1"), ({"a": 0, "b": 0}, "both 'a' and 'b'"), ({"a": "0"}, r"vocab\.a")],
+)
+def test_ids_that_make_no_list_are_refused(ids, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Vocabulary(ids)
+
+
+@pytest.mark.filterwarnings("error")
+def test_encryption_warns_of_what_stays_readable(path, keys):
+    locked = {"recipients": keys.alice.public_key}
+    for metadata, key in [
+        (Auxiliary(Vocabulary(["secret"])).metadata, "vocab"),
+        (Auxiliary(Labels(["secret"])).metadata, "labels"),
+        ({"tfidf": {"vocabulary_": {"secret": 0}}}, "tfidf.vocabulary_"),
+    ]:
+        with pytest.warns(UserWarning, match=f"anyone can read '{key}'"):
+            data = apr.save_to_bytes({}, metadata=metadata, **locked)
+        assert b"secret" in data
+        apr.save_to_bytes({}, metadata=metadata)
+    with pytest.warns(UserWarning, match="anyone can read 'labels'"), apr.Writer(path, **locked) as writer:
+        Labels(["secret"]).write(writer)
+    harmless = {"vocab_size": 9, "num_labels": 2, "max_tokens": 5}
+    assert b"secret" not in apr.save_to_bytes({}, metadata=harmless, files={"vocab.txt": "secret"}, **locked)

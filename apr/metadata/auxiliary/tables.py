@@ -13,8 +13,13 @@ from apr.metadata.record import convert
 from apr.metadata.values import check_value
 
 
+def _unpacked(value: Any) -> Any:
+    """An array's items. scikit-learn keeps strings in arrays of objects, which metadata does not take."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _list(value: object, key: str) -> list[Any]:
-    items = check_value(value, key)
+    items = check_value(_unpacked(value), key)
     if not isinstance(items, list):
         raise TypeError(f"{key} must be a list, found {type(value).__name__}")
     return items
@@ -26,6 +31,17 @@ def _tokens(value: object) -> list[str]:
         if type(token) is not str:
             raise TypeError(f"vocab[{at}] must be a string, found {token!r:.40}")
     return tokens
+
+
+def _in_order_of_ids(ids: Mapping[str, int]) -> list[str]:
+    tokens: dict[int, str] = {}
+    for token, number in _map(ids, "vocab", int).items():
+        if tokens.setdefault(number, token) != token:
+            raise ValueError(f"vocab gives the id {number} to both {tokens[number]!r:.40} and {token!r:.40}")
+    for number in range(len(tokens)):
+        if number not in tokens:
+            raise ValueError(f"vocab's ids must run from 0 to {len(tokens) - 1}, but no token has {number}")
+    return [tokens[number] for number in range(len(tokens))]
 
 
 def _pairs(value: object) -> list[list[str]]:
@@ -41,18 +57,25 @@ def _map(value: object, key: str, kind: type) -> dict[str, Any]:
     return {name: convert(kind, item, f"{key}.{name}", stored=True) for name, item in items.items()}
 
 
+def _label_name(label: Any) -> Any:
+    return str(label) if isinstance(label, int | float | np.number | np.bool_) else label
+
+
 def _check_count(lookup: Lookup, key: str, count: int) -> None:
     if lookup(key) not in (None, count):
         raise ValueError(f"{key} is {lookup(key)!r:.40}, but there are {count:,}")
 
 
-@dataclass
+@dataclass(init=False)
 class Vocabulary(Part):
-    """A tokenizer's tokens, by id."""
+    """A tokenizer's tokens, by id. They come as a list, an array, or a dict of token to id."""
 
     tokens: Sequence[str]
 
     _key = "vocab"
+
+    def __init__(self, tokens: Sequence[str] | NDArray[Any] | Mapping[str, int]) -> None:
+        self.tokens = _in_order_of_ids(tokens) if isinstance(tokens, Mapping) else _unpacked(tokens)
 
     def _entries(self) -> dict[str, Any]:
         return {"vocab": _tokens(self.tokens), "vocab_size": len(self.tokens)}
@@ -98,14 +121,18 @@ class SpecialTokens(Part):
 
 @dataclass(init=False)
 class Labels(Part):
-    """The names of a classifier's outputs, by id. A list is numbered from 0."""
+    """The names of a classifier's outputs, by id. A list or an array is numbered from 0.
+
+    A label that is a number or a bool is named by its text, so class 7 comes back as "7".
+    """
 
     names: dict[int, str]
 
     _key = "labels"
 
-    def __init__(self, names: Mapping[int, str] | Sequence[str]) -> None:
-        self.names = dict(names) if isinstance(names, Mapping) else dict(enumerate(_list(names, "labels")))
+    def __init__(self, names: Mapping[int, str | float] | Sequence[str | float] | NDArray[Any]) -> None:
+        labels = names.items() if isinstance(names, Mapping) else enumerate(_list(names, "labels"))
+        self.names = {at: _label_name(label) for at, label in labels}
 
     def _entries(self) -> dict[str, Any]:
         names = {str(convert(int, at, "an id in labels", stored=True)): self.names[at] for at in self.names}
