@@ -152,7 +152,7 @@ def convert(
         "sync": not no_sync,
     }
     Policy.of(options)  # A mistyped option should not wait for a download.
-    sharded = kind == "apr" and bool(options.get("shard_size") or cluster)
+    sharded = kind in ("apr", "gguf") and bool(options.get("shard_size") or cluster)
     if not (force or dry_run) and (taken := _in_the_way(destination, sharded=sharded)):
         raise ValueError(f"{taken} exists; pass --force to replace it")
 

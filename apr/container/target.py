@@ -8,18 +8,11 @@ from apr.tensors.job import Job
 from apr.tensors.source import Source
 from apr.tensors.target import DEPEND_ON_FORMAT, Target
 
-_SHARD_SIZE_ON_A_CLUSTER = 2 * 10**9
-
 
 class StreamedTarget(Target):
     name = "the streamed layout"
     holds = DEPEND_ON_FORMAT
     keeps_aliases = True
-
-    @property
-    def shard_size(self) -> int | None:
-        on_cluster = self.options.executor is not None
-        return self.options.shard_size or (_SHARD_SIZE_ON_A_CLUSTER if on_cluster else None)
 
     def size(self, source: Source) -> int | None:
         settings = new_settings(self.compression(source), self.options.protection)

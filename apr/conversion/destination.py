@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from apr.storage.output import Output
+from apr.storage.output import Output, own_entry
 from apr.storage.pinned import PinnedFile
 from apr.storage.sinks import Destination
 from apr.storage.watch import inputs_read
@@ -74,6 +74,12 @@ class ModelOutput(Output):
             needed |= {
                 path: "is another model" for path in shard_names if path != self.path and is_standalone(path)
             }
+        if self._kind == "gguf":
+            from apr.formats.gguf.split import declared_count
+
+            parts = ((path, ShardName.parse(os.path.basename(path))) for path in {*paths} - {self.path})
+            named_as_parts = (path for path, part in parts if part and part.total > 1)
+            needed |= {path: "is another model" for path in named_as_parts if declared_count(path) == 1}
         return needed | dict.fromkeys(self._source_paths.intersection(paths), _PART_OF_SOURCE)
 
     @contextmanager
@@ -92,8 +98,7 @@ class ModelOutput(Output):
 
 def _both_ends(path: str) -> tuple[str, str]:
     """Where a path's own directory entry is, and the file that it leads to if it is a link."""
-    folder, name = os.path.split(path)
-    return os.path.join(os.path.realpath(folder), name), os.path.realpath(path)
+    return own_entry(path), os.path.realpath(path)
 
 
 def removal_notes(output: Destination) -> list[str]:

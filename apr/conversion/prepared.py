@@ -33,7 +33,7 @@ class Prepared(NamedTuple):
         rows = tensor_reports(mapped, written.tensors, self.plan, keeps_aliases=request.target.keeps_aliases)
         return Report(
             source=request.source.name,
-            destination=request.target.destination_name,
+            destination=request.target.name_to_open(written),
             source_size=request.source.size or request.decoded_size,
             size=size,
             seconds=seconds,

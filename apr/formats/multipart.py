@@ -2,11 +2,9 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from apr.errors import AprError
-from apr.storage.local import LocalFile
 from apr.storage.output import final_name
 from apr.storage.watch import unwatched
 from apr.tensors.shards import ShardName
@@ -60,11 +58,6 @@ def _numbered(folder: str, names: Collection[str]) -> Iterator[tuple[str, str]]:
 
 
 def _is_split(path: str) -> bool:
-    from apr.formats.gguf.header import read_contents
-    from apr.formats.gguf.split import SPLIT_COUNT
+    from apr.formats.gguf.split import declared_count
 
-    try:
-        with closing(LocalFile(path, mmap=False)) as storage:
-            return SPLIT_COUNT in read_contents(storage).keys
-    except (AprError, OSError):
-        return False
+    return declared_count(path) not in (None, 1)

@@ -10,6 +10,7 @@ from apr.errors import FormatError
 from apr.storage.locks import commit_lock
 from apr.storage.pinned import PinnedFile
 from apr.storage.staging import errors_naming, sync_file, sync_folder
+from apr.storage.switch import switch_files
 from apr.storage.watch import check_before_commit
 
 _TAG = re.compile(r"\.[0-9a-f]{8}(?=(\.[^.]*)?$)")
@@ -129,6 +130,31 @@ class Output:
             raise
         _unlink_all(interim.values())
 
+    def move_in_together(self, files: Mapping[str, str], model: str, *, sync: bool) -> None:
+        """Move in the files of `model`, which find each other by name, each by its staged and final path.
+
+        Without a head that lists them, one rename can switch them all only by way of links. Where the file
+        system has none, the first file is missing for as long as the others are a mix of old and new.
+        """
+        taken = [place for place in files.values() if os.path.lexists(place)] if self.replace else []
+        with errors_naming(self.name):
+            if taken and switch_files(files, model, sync=sync):
+                self._moved_in.update(files.values())
+                return
+            old = [(place, f"{staged}.old") for staged, place in files.items() if place in taken]
+            moves, started = [*old, *reversed([*files.items()])], 0
+            try:
+                for origin, place in moves:
+                    started += 1
+                    self.move_in(origin, place)
+                    if sync and started in (1, len(moves) - 1, len(moves)):
+                        sync_folder(os.path.dirname(model))
+            except BaseException:
+                for origin, place in reversed(moves[:started]):
+                    if not os.path.lexists(origin):
+                        os.replace(place, origin)
+                raise
+
     def remove(self, paths: Collection[str]) -> None:
         """Remove files of the model that was replaced, but none that was rewritten or that another needs."""
         paths = set(paths) - self._moved_in
@@ -143,6 +169,12 @@ class Output:
         subject = "it" if path == self.path else os.path.basename(path)
         message = f"{subject} appeared while the model was being written; pass --force to replace it"
         return FileExistsError(errno.EEXIST, message, self.name)
+
+
+def own_entry(path: str) -> str:
+    """The absolute path of a name's directory entry: not that of the file it leads to, if it is a link."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name)
 
 
 def final_name(name: str) -> str:

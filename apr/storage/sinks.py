@@ -129,7 +129,7 @@ class AtomicFile(FileSink):
     def __init__(self, destination: str | Output, *, sync: bool) -> None:
         self._output = output = Output(destination) if isinstance(destination, str) else destination
         with errors_naming(output.name):
-            self._old = _replaced_file(output.path)
+            self._old = replaced_file(output.path)
             output.check_replaceable([output.path])
             self._staging = create_staging(output.path, mode=0o600 if self._old else 0o666)
         # A descriptor of its own, so that an error on closing shows while the staging file is still locked.
@@ -143,7 +143,7 @@ class AtomicFile(FileSink):
         output = self._output
         with self._aborting_on_error():
             with errors_naming(self._name):
-                if old := _replaced_file(output.path) or self._old:
+                if old := replaced_file(output.path) or self._old:
                     inherit_access(self._descriptor, old)
             super().commit()
             with output.committing(), errors_naming(self._name):
@@ -158,7 +158,8 @@ class AtomicFile(FileSink):
         self._staging.discard()
 
 
-def _replaced_file(path: str) -> os.stat_result | None:
+def replaced_file(path: str) -> os.stat_result | None:
+    """The status of the file at `path`, if there is one. Anything else that is there is an error."""
     try:
         status = os.stat(path)
     except FileNotFoundError:

@@ -1,13 +1,19 @@
-"""Shards, in any format: how their files are named, and how tensors are divided among them."""
+"""Shards, in any format: how they are named, how tensors are divided among them, and who writes them."""
 
 import os
 import re
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from apr.constants import MAX_SHARDS
 from apr.errors import LimitError
-from apr.tensors.source import Tensor
+from apr.tensors.job import Job
+from apr.tensors.source import Source, Tensor
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+Staged_co = TypeVar("Staged_co", covariant=True)
 
 _SHARD_NAME = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})(\.[^.]*|)", re.DOTALL)
 _USUAL_DIGITS = (5, 5)
@@ -62,17 +68,20 @@ def shard_glob(model: str) -> str:
 
 
 def split_into_shards(
-    tensors: Mapping[str, Tensor], room: int, cost: Callable[[str, Tensor], int]
+    tensors: Mapping[str, Tensor], room: int, cost: Callable[[str, Tensor], int], *, reserved: int = 0
 ) -> list[dict[str, Tensor]]:
-    """Fill shards in order. A tensor is never cut, and an alias joins the shard of its tensor."""
+    """Fill shards in order. A tensor is never cut, and an alias joins the shard of its tensor.
+
+    The first shard has `reserved` less room, and stays empty if the first tensor fits only in another.
+    """
     costs: dict[str, int] = {}
     for name, tensor in tensors.items():
         costs[tensor.alias or name] = costs.get(tensor.alias or name, 0) + cost(name, tensor)
     shards: list[dict[str, Tensor]] = [{}]
-    homes, used = {}, 0
+    homes, used = {}, reserved
     for name, tensor in tensors.items():
         if tensor.alias is None:
-            if shards[-1] and used + costs[name] > room:
+            if used + costs[name] > room and (shards[-1] or costs[name] <= room):
                 shards.append({})
                 used = 0
             homes[name] = shards[-1]
@@ -83,3 +92,58 @@ def split_into_shards(
             f"that makes {len(shards):,} shards, above the limit of {MAX_SHARDS:,}; raise shard_size"
         )
     return shards
+
+
+class WritableShard(Protocol[Staged_co]):
+    """What a worker is sent: where to read each tensor and what to do to it, but no weights."""
+
+    @property
+    def decoded_size(self) -> int: ...
+
+    def write(self, folder: str, job: Job, sync: bool) -> Staged_co: ...
+
+
+def attempt_path(folder: str) -> str:
+    """A name for each attempt at a shard: a worker that was given up for dead may still be writing."""
+    return os.path.join(folder, os.urandom(8).hex())
+
+
+def write_shards(
+    plans: Sequence[WritableShard[Staged_co]],
+    folder: str,
+    source: Source,
+    job: Job,
+    executor: "Executor | None",
+    *,
+    sync: bool,
+) -> list[Staged_co]:
+    """Write each shard of `source` into a staging folder, here or on an executor's workers."""
+    done, total = 0, sum(plan.decoded_size for plan in plans)
+    if executor is None:
+        staged = []
+        for plan in plans:
+            staged.append(plan.write(folder, job.part(done, total), sync))
+            done += plan.decoded_size
+        return staged
+    from concurrent.futures import CancelledError, as_completed
+
+    futures = {}
+    try:
+        for plan in plans:
+            # One thread a shard: the executor decides how many run at once.
+            futures[executor.submit(plan.write, folder, Job(1), sync)] = plan
+        for future in as_completed(futures):
+            future.result()
+            done += futures[future].decoded_size
+            if job.progress:
+                job.progress(done, total)
+    except CancelledError:
+        raise ConnectionError(
+            "the cluster cancelled the job, as it does when its scheduler is lost; nothing was written"
+        ) from None
+    finally:
+        for future in futures:
+            future.cancel()
+    for file in source.local_files():
+        file.check_in_place()  # The workers read whatever was at its path.
+    return [future.result() for future in futures]

@@ -16,6 +16,8 @@ from apr.tensors.source import Source
 
 Part = bytes | Data
 
+_SHARD_SIZE_ON_A_CLUSTER = 2 * 10**9
+
 # A target's `holds` lists those of these options that it can honour. Every other option suits every format.
 DEPEND_ON_FORMAT = frozenset(
     {"quantize", "tensor_types", "imatrix", "flatten"}
@@ -68,6 +70,11 @@ class Target(ABC):
         self.options = options
         self.destination_name = destination_name
 
+    @property
+    def shard_size(self) -> int | None:
+        on_cluster = self.options.executor is not None
+        return self.options.shard_size or (_SHARD_SIZE_ON_A_CLUSTER if on_cluster else None)
+
     def compression(self, source: Source) -> Compression:
         """As asked, or the format's default; but a change of protection alone keeps a file's own."""
         if self.options.compression is not None:
@@ -81,6 +88,10 @@ class Target(ABC):
 
     def storable(self, source: Source) -> Storable:
         return self.types
+
+    def name_to_open(self, source: Source) -> str:
+        """The path by which the output is opened."""
+        return self.destination_name
 
     @abstractmethod
     def size(self, source: Source) -> int | None:

@@ -14,13 +14,12 @@ from apr.container.shards.commit import commit_shards
 from apr.container.shards.links import SHARD_MARK, ShardLink
 from apr.container.writing import StreamedFile, describe, items_of
 from apr.metadata.core import Metadata
-from apr.storage.local import LocalFile
 from apr.storage.output import Output
 from apr.storage.sinks import FileSink
 from apr.storage.staging import create_staging, errors_naming
 from apr.tensors.job import Job
 from apr.tensors.names import check_path
-from apr.tensors.shards import shard_name, split_into_shards
+from apr.tensors.shards import attempt_path, shard_name, split_into_shards, write_shards
 from apr.tensors.source import Source, Tensor
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ class StagedShard(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """What a worker is sent: where to read each tensor and what to do to it, but no weights."""
+    """One shard, as a worker is sent it."""
 
     description: Description
     items: Sequence[Item]
@@ -65,8 +64,7 @@ class ShardPlan:
         )
 
     def write(self, folder: str, job: Job, sync: bool) -> StagedShard:
-        # A name for each attempt: a worker that was given up for dead may still be writing.
-        path = os.path.join(folder, os.urandom(8).hex())
+        path = attempt_path(folder)
         with FileSink.create(path, sync=sync) as sink:
             size, header_block = self.file().write(sink, job)
         return StagedShard(path, size, digest_of(header_block).hex())
@@ -123,10 +121,7 @@ class ShardedModel:
         try:
             head = os.path.join(staging.path, "head")
             with errors_naming(output.name, only_within=staging.path):
-                if executor is None:
-                    staged = self._write_here(staging.path, job, sync)
-                else:
-                    staged = self._write_on(executor, staging.path, job, sync)
+                staged = write_shards(self._plans, staging.path, self._source, job, executor, sync=sync)
                 shards = {
                     path: ShardLink(os.path.basename(place), size, digest)
                     for place, (path, size, digest) in zip(places, staged, strict=True)
@@ -137,38 +132,6 @@ class ShardedModel:
         finally:
             staging.discard()
         return size + sum(shard.size for shard in staged)
-
-    def _write_here(self, folder: str, job: Job, sync: bool) -> list[StagedShard]:
-        staged, done, total = [], 0, sum(plan.decoded_size for plan in self._plans)
-        for plan in self._plans:
-            staged.append(plan.write(folder, job.part(done, total), sync))
-            done += plan.decoded_size
-        return staged
-
-    def _write_on(self, executor: "Executor", folder: str, job: Job, sync: bool) -> list[StagedShard]:
-        from concurrent.futures import CancelledError, as_completed
-
-        futures, done, total = {}, 0, sum(plan.decoded_size for plan in self._plans)
-        try:
-            for plan in self._plans:
-                # One thread a shard: the executor decides how many run at once.
-                futures[executor.submit(plan.write, folder, Job(1), sync)] = plan
-            for future in as_completed(futures):
-                future.result()
-                done += futures[future].decoded_size
-                if job.progress:
-                    job.progress(done, total)
-        except CancelledError:
-            raise ConnectionError(
-                "the cluster cancelled the job, as it does when its scheduler is lost; nothing was written"
-            ) from None
-        finally:
-            for future in futures:
-                future.cancel()
-        for storage in self._source.storages:
-            if isinstance(storage, LocalFile):
-                storage.pinned.check_in_place()  # The workers read whatever was at its path.
-        return [future.result() for future in futures]
 
 
 def _cost(name: str, tensor: Tensor) -> int:

@@ -21,12 +21,12 @@ from apr.tensors.data import Data, StoredData
 from apr.tensors.source import Tensor, check_shape
 
 MAGIC = b"GGUF"
+ALIGNMENT_KEY, DEFAULT_ALIGNMENT = "general.alignment", 32
 
 _VERSION = 3
 _START = struct.Struct("<4sIQQ")
 _NUMBER = struct.Struct("<I")
 _PLACE = struct.Struct("<IQ")
-_DEFAULT_ALIGNMENT = 32
 _MAX_ALIGNMENT = 16 * MIB
 _FIRST_READ = 256 * KIB
 
@@ -179,7 +179,7 @@ def read_keys(data: Data) -> Keys:
 
 
 def alignment_of(keys: Keys) -> int:
-    alignment: int = lookup(keys, "general.alignment", int, _DEFAULT_ALIGNMENT)
+    alignment: int = lookup(keys, ALIGNMENT_KEY, int, DEFAULT_ALIGNMENT)
     if alignment < 1 or alignment.bit_count() != 1:
         raise FormatError(f"general.alignment must be a power of two, found {alignment}")
     check_limit("general.alignment", alignment, _MAX_ALIGNMENT)
@@ -210,3 +210,14 @@ def pack_keys(keys: Keys) -> bytes:
     (header,) = lay_out(keys, {})
     assert isinstance(header, bytes)
     return header
+
+
+def size_of_keys(keys: Keys) -> int:
+    """The size of a header that lists no tensor, before it is padded."""
+    return _START.size + sum(len(pack_strings([name])) + len(value.pack()) for name, value in keys.items())
+
+
+def size_of_tensor(name: str, tensor: Tensor) -> int:
+    """What a tensor adds to a file of the default alignment: its entry, its bytes and their padding."""
+    entry = len(pack_strings([name])) + _NUMBER.size + LENGTH.size * len(tensor.shape) + _PLACE.size
+    return entry + tensor.data.size + -tensor.data.size % DEFAULT_ALIGNMENT

@@ -1,16 +1,31 @@
-"""A model that llama-gguf-split has spread over several files."""
+"""A model that is spread over several files, as by llama-gguf-split. The first holds its keys."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 
 from apr.constants import MAX_SHARDS
-from apr.errors import FormatError, check_limit, located
-from apr.formats.gguf.header import Contents, read_contents
-from apr.formats.gguf.values import lookup
+from apr.errors import AprError, FormatError, check_limit, located
+from apr.formats.gguf.header import (
+    ALIGNMENT_KEY,
+    DEFAULT_ALIGNMENT,
+    Contents,
+    alignment_of,
+    lay_out,
+    read_contents,
+    size_of_keys,
+    size_of_tensor,
+)
+from apr.formats.gguf.values import Keys, Kind, lookup, typed
 from apr.storage.base import Storage
-from apr.tensors.shards import ShardName, shard_name
+from apr.storage.local import LocalFile
+from apr.storage.watch import unwatched
+from apr.tensors.shards import ShardName, shard_name, split_into_shards
+from apr.tensors.source import Tensor
+from apr.tensors.target import Part, size_of
 
-_NUMBER, SPLIT_COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
+_NUMBER, SPLIT_COUNT, _TENSORS = SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
+_SUFFIX = ".gguf"  # llama.cpp looks for no other
 
 
 def join_splits(opened: Storage, contents: Contents, storages: list[Storage]) -> Contents:
@@ -35,9 +50,10 @@ def join_splits(opened: Storage, contents: Contents, storages: list[Storage]) ->
     expected = lookup(keys, _TENSORS, int, len(tensors))
     if expected != len(tensors):
         raise FormatError(f"its {count} parts should hold {expected:,} tensors, found {len(tensors):,}")
-    return Contents(
-        {name: keys[name] for name in keys if name not in (_NUMBER, SPLIT_COUNT, _TENSORS)}, tensors
-    )
+    for storage in storages:
+        if storage.pinned:
+            storage.pinned.check_in_place()  # Nothing in the parts would show that they are of two models.
+    return Contents({name: keys[name] for name in keys if name not in SPLIT_KEYS}, tensors)
 
 
 def _files(opened: Storage, count: int) -> Iterator[Storage]:
@@ -47,7 +63,7 @@ def _files(opened: Storage, count: int) -> Iterator[Storage]:
 
         name = unquote(name)
     part = ShardName.parse(name)
-    if part is None or (part.total, part.suffix) != (count, ".gguf") or not 1 <= part.number <= count:
+    if part is None or (part.total, part.suffix) != (count, _SUFFIX) or not 1 <= part.number <= count:
         raise FormatError(
             f"it is one of {count} parts, and the others are found by name: "
             f"open it by a path that ends like {shard_name('NAME.gguf', 1, count)}"
@@ -60,3 +76,69 @@ def _files(opened: Storage, count: int) -> Iterator[Storage]:
             raise FormatError(
                 f"part {number} of {count}, {name!r}, is missing; put it beside this one"
             ) from None
+
+
+def part_path(model: str, number: int, count: int) -> str:
+    stem = model[: -len(_SUFFIX)] if model.lower().endswith(_SUFFIX) else model
+    return shard_name(stem + _SUFFIX, number, count)
+
+
+def part_paths(model: str) -> list[str]:
+    """The files that are named as parts of the model at this path, of any count."""
+    folder, name = os.path.split(model)
+    try:
+        names = os.listdir(folder or ".")
+    except PermissionError:  # A folder may be writable but not readable.
+        return []
+    return sorted(
+        os.path.join(folder, found)
+        for found in names
+        if (part := ShardName.parse(found)) and found == part_path(name, part.number, part.total)
+    )
+
+
+@unwatched
+def declared_count(path: str) -> int | None:
+    """The number of files that this one's model has, or None if it is no GGUF file."""
+    try:
+        with closing(LocalFile(path, mmap=False)) as storage:
+            return max(1, int(lookup(read_contents(storage).keys, SPLIT_COUNT, int, 1)))
+    except (AprError, OSError):
+        return None
+
+
+def divide(keys: Keys, tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor]] | None:
+    """The tensors of each part, or None if one file will do. Only one large tensor can exceed the limit."""
+    if size_of(lay_out(keys, tensors)) <= limit:
+        return None
+    first, other = (size_of_keys(_keys_of_part(keys, number, 2, 0)) for number in (0, 1))
+    aligned_limit = limit - limit % DEFAULT_ALIGNMENT
+    copies = {name: tensor._replace(alias=None) for name, tensor in tensors.items()}
+    parts = split_into_shards(copies, aligned_limit - other, size_of_tensor, reserved=first - other)
+    if not parts[0] and first > aligned_limit:
+        raise ValueError(
+            f"the model's keys must all be in the first part, and take {first:,} bytes; "
+            f"a shard size of {limit:,} is too small"
+        )
+    return parts if len(parts) > 1 else None
+
+
+def lay_out_parts(keys: Keys, parts: Sequence[Mapping[str, Tensor]]) -> list[Sequence[Part]]:
+    total = sum(map(len, parts))
+    return [
+        lay_out(_keys_of_part(keys, number, len(parts), total), tensors)
+        for number, tensors in enumerate(parts)
+    ]
+
+
+def _keys_of_part(keys: Keys, number: int, count: int, tensors: int) -> Keys:
+    own = {name: value for name, value in keys.items() if number == 0 and name not in SPLIT_KEYS}
+    if alignment_of(own) != DEFAULT_ALIGNMENT:
+        del own[ALIGNMENT_KEY]  # llama-gguf-split would merge the parts into a file with the wrong offsets.
+    if count == 1:
+        return own
+    return own | {
+        _NUMBER: typed(Kind.U16, number),
+        _TENSORS: typed(Kind.I32, tensors),
+        SPLIT_COUNT: typed(Kind.U16, count),
+    }

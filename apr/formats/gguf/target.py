@@ -1,20 +1,25 @@
 """GGUF as the target of a conversion. The map stage has attached the keys."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from apr.constants import GGUF_KEYS_FILE, ModelType
 from apr.dtypes import GGML_TYPES
 from apr.errors import located
 from apr.formats.gguf.header import lay_out, read_keys
 from apr.formats.gguf.metadata import RETYPED
+from apr.formats.gguf.split import divide, lay_out_parts, part_path
+from apr.formats.gguf.writing import write_files
+from apr.storage.output import Output
+from apr.storage.sinks import Destination
+from apr.tensors.job import Job
 from apr.tensors.options import KEEP
-from apr.tensors.source import Source
-from apr.tensors.target import FlatTarget, Naming, Part, Storable
+from apr.tensors.source import Source, Tensor
+from apr.tensors.target import FlatTarget, Naming, Part, Storable, size_of
 
 
 class GgufTarget(FlatTarget):
     name = "GGUF"
-    holds = frozenset({"quantize", "tensor_types", "imatrix", "files"})
+    holds = frozenset({"quantize", "tensor_types", "imatrix", "files", "shard_size", "executor"})
     naming = Naming.GGUF
     types = Storable(GGML_TYPES.__contains__, name, "has no type {dtype}")
 
@@ -43,3 +48,28 @@ class GgufTarget(FlatTarget):
     def parts(self, source: Source) -> Sequence[Part]:
         with located(source.name):
             return lay_out(read_keys(source.files[GGUF_KEYS_FILE]), source.tensors)
+
+    def division(self, source: Source) -> Sequence[Mapping[str, Tensor]] | None:
+        """The tensors of each part, or None for a model that stays one file."""
+        if not self.shard_size:
+            return None
+        return divide(read_keys(source.files[GGUF_KEYS_FILE]), source.tensors, self.shard_size)
+
+    def files(self, source: Source) -> dict[str, Sequence[Part]]:
+        """The path and the contents of each file."""
+        if (division := self.division(source)) is None:
+            return {self.destination_name: self.parts(source)}
+        with located(source.name):
+            files = lay_out_parts(read_keys(source.files[GGUF_KEYS_FILE]), division)
+        return {part_path(self.destination_name, n, len(files)): file for n, file in enumerate(files, 1)}
+
+    def name_to_open(self, source: Source) -> str:
+        division = self.division(source)
+        return part_path(self.destination_name, 1, len(division)) if division else self.destination_name
+
+    def size(self, source: Source) -> int:
+        return sum(map(size_of, self.files(source).values()))
+
+    def write(self, source: Source, destination: Destination, job: Job) -> int:
+        assert isinstance(destination, Output)
+        return write_files(self.files(source), source, destination, job, self.options)

@@ -1,0 +1,104 @@
+"""Writing a GGUF model's file or parts, here or on an executor's workers, and putting them in place."""
+
+import os
+import stat
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from apr.formats.gguf.split import part_paths
+from apr.storage.output import Output, own_entry
+from apr.storage.sinks import FileSink, replaced_file
+from apr.storage.staging import create_staging, errors_naming, inherit_access, sync_folder
+from apr.storage.switch import finish_switch
+from apr.tensors.job import Job
+from apr.tensors.options import WriteOptions
+from apr.tensors.shards import attempt_path, write_shards
+from apr.tensors.source import Source
+from apr.tensors.target import Part, size_of, write_parts
+
+_CLASSES = {stat.S_IRGRP: stat.S_IRWXG, stat.S_IROTH: stat.S_IRWXO}
+
+
+class FilePlan(NamedTuple):
+    """One file, as a worker is sent it."""
+
+    contents: Sequence[Part]
+
+    @property
+    def decoded_size(self) -> int:
+        return size_of(self.contents)
+
+    def write(self, folder: str, job: Job, sync: bool) -> str:
+        path = attempt_path(folder)
+        with FileSink.create(path, sync=sync) as sink:
+            write_parts(self.contents, sink, job)
+        return path
+
+
+def write_files(
+    files: Mapping[str, Sequence[Part]], source: Source, output: Output, job: Job, options: WriteOptions
+) -> int:
+    plans = [FilePlan(contents) for contents in files.values()]
+    with staging_parts(output, files) as folder:
+        staged = write_shards(plans, folder, source, job, options.executor, sync=options.sync)
+        commit_parts(output, dict(zip(staged, files, strict=True)), sync=options.sync)
+    return sum(plan.decoded_size for plan in plans)
+
+
+@contextmanager
+def staging_parts(output: Output, paths: Collection[str]) -> Iterator[str]:
+    """A temporary folder in which to write the files that are to have these paths, if they may."""
+    with errors_naming(output.name):
+        places = _checked_places(output, paths)
+        beside = output.path if output.path in places else own_entry(output.name)
+        # Whoever may not read the old model stays out, since the new files get its mode only at the end.
+        old = next(filter(None, map(replaced_file, (output.path, *places))), None)
+        closed = sum(bits for read, bits in _CLASSES.items() if old and not old.st_mode & read)
+        staging = create_staging(beside, folder=True, mode=0o777 - closed)
+    try:
+        with errors_naming(output.name, only_within=staging.path):
+            yield staging.path
+    finally:
+        staging.discard()
+
+
+def commit_parts(output: Output, files: Mapping[str, str], *, sync: bool) -> None:
+    """Replace the model by the staged files, each given with its final path, the first part first.
+
+    The output's name stands for one file or for its parts, so the other form goes. Where one file replaces
+    another, parts beside it are another model.
+    """
+    model = own_entry(output.name)
+    with (
+        output.committing(output.path if output.name in files.values() else model),
+        errors_naming(output.name),
+    ):
+        finish_switch(model, sync=sync)
+        places = dict(zip(files, _checked_places(output, files.values()), strict=True))
+        is_one_file, was_one_file = output.path in places.values(), os.path.lexists(model)
+        earlier = [] if is_one_file and was_one_file else part_paths(model) + [model] * was_one_file
+        if old := replaced_file(output.path) or next(map(os.stat, filter(os.path.isfile, earlier)), None):
+            for staged in files:
+                inherit_access(staged, old)
+        if len(places) > 1:
+            output.move_in_together(places, model, sync=sync)
+        else:
+            ((staged, place),) = places.items()
+            output.move_in(staged, place)
+            if sync:
+                sync_folder(os.path.dirname(place))
+        if output.replace:
+            with suppress(OSError):  # The new model is whole, so the write has not failed.
+                output.remove(earlier)
+
+
+def _checked_places(output: Output, paths: Collection[str]) -> list[str]:
+    """One file is written through a link. Parts go beside the link, since their names matter."""
+    is_one_file = output.name in paths
+    places = [output.path] if is_one_file else list(map(own_entry, paths))
+    for place in (output.path, *places):
+        replaced_file(place)
+    in_the_way = () if output.replace or is_one_file else part_paths(own_entry(output.name))
+    output.check_replaceable({output.path, *places}, in_the_way)
+    return places
