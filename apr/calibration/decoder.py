@@ -103,6 +103,11 @@ class Decoder:
                 for name, tensor in empty.items():
                     set_tensor(self.model, name, tensor)
 
+    def restore(self, layer: Layer) -> None:
+        """Undo any change to a layer's matrices."""
+        for name in dict.fromkeys(matrix.name for matrix in layer.matrices):
+            self.model.get_parameter(name).copy_(self.weights.load(name))
+
     def logits(self, tokens: torch.Tensor, hidden: torch.Tensor, kept: slice = slice(None)) -> torch.Tensor:
         """The logits at the `kept` positions, from the last layer's output. Gradients flow to `hidden`."""
         logits = self._finish(tokens, hidden, lambda inputs: inputs[:, kept]).logits
@@ -121,6 +126,15 @@ class Decoder:
         with suppress(Stop):
             self._finish(tokens, hidden, keep)
         return seen[0]
+
+    def look_up(self, tokens: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+        """`table[tokens]`, also for a matrix that stays in the source."""
+        if (name := self._streamed.get(table.data_ptr())) is None:
+            return table[tokens]
+        rows, places = tokens.unique(return_inverse=True)
+        if rows[-1] >= len(table):
+            raise FormatError(f"tensor {name!r} has {len(table):,} rows, and row {int(rows[-1]):,} is needed")
+        return self.weights.rows(name, [range(row, row + 1) for row in rows.tolist()])[places]
 
     def _load_outside_layers(self) -> dict[int, str]:
         """Load the small weights. Matrices stay in the source, known by their stand-ins' addresses."""
@@ -212,20 +226,12 @@ class Decoder:
             with (
                 located(self.name),
                 translating_errors("its model"),
-                Intercept(self._multiply, self._look_up),
+                Intercept(self._multiply, self.look_up),
             ):
                 return self.model(input_ids=tokens, use_cache=False, return_dict=True)
         finally:
             for module in self._layers:
                 del module.forward
-
-    def _look_up(self, tokens: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-        if (name := self._streamed.get(table.data_ptr())) is None:
-            return table[tokens]
-        rows, places = tokens.unique(return_inverse=True)
-        if rows[-1] >= len(table):
-            raise FormatError(f"tensor {name!r} has {len(table):,} rows, and row {int(rows[-1]):,} is needed")
-        return self.weights.rows(name, [range(row, row + 1) for row in rows.tolist()])[places]
 
     def _multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if (name := self._streamed.get(weight.data_ptr())) is None:

@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +12,13 @@ import torch
 from apr.calibration.columns import GgufColumns
 from apr.calibration.decoder import Decoder
 from apr.calibration.latent import LatentInputs
-from apr.calibration.layer import Matrix, check_finite
-from apr.calibration.text import Text
+from apr.calibration.layer import Layer, Matrix, Observer, check_finite
+from apr.calibration.text import Sequences, Text
 from apr.calibration.work import Steps, torch_threads
 from apr.errors import UnsupportedError, located
 from apr.formats.imatrix import Measured, imatrix_parts
 from apr.storage.output import Output
-from apr.storage.sinks import AtomicFile
+from apr.storage.sinks import AtomicFile, Sink
 from apr.storage.watch import watching
 from apr.tensors.job import Job
 from apr.tensors.source import Source
@@ -43,24 +44,42 @@ def write_imatrix(source: Source, text: Text, output: Output, tokens: int | None
     # The file is opened first, so that a bad path does not show only after the work.
     with AtomicFile(output, sync=True) as sink, torch_threads(job):
         decoder = Decoder(source, job)
-        with located(source.name):
-            columns = GgufColumns(decoder.source)
+        collector = Collector(decoder)
         sequences = decoder.read(text, DEFAULT_TOKENS if tokens is None else tokens)
-        stream, entries = decoder.start(sequences.tokens), dict[str, Measured]()
+        stream = decoder.start(sequences.tokens)
         steps = Steps(job, decoder.depth * len(stream.batches))
         for index in range(decoder.depth):
-            with decoder.layer(index) as layer:
-                sums = _InputSums(layer.matrices, columns)
-                layer.on_attention = sums.add_attention
-                stream = layer.run(stream, sums.add, advance=steps.advance)
-                entries |= sums.entries()
-        if not entries:
-            raise UnsupportedError(f"{source.name}: no matrix of its layers has a place in GGUF")
+            with decoder.layer(index) as layer, collector.watching(layer) as watch:
+                stream = layer.run(stream, watch, steps.advance)
+        return collector.write(sequences, sink, job)
+
+
+class Collector:
+    """The entries of the layers that have run so far."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._name = decoder.name
+        self._entries: dict[str, Measured] = {}
+        with located(decoder.name):
+            self._columns = GgufColumns(decoder.source)
+
+    @contextmanager
+    def watching(self, layer: Layer) -> Iterator[Observer]:
+        """Run the whole text through the layer with this observer, inside the context."""
+        sums = _InputSums(layer.matrices, self._columns)
+        layer.on_attention = sums.add_attention
+        yield sums.add
+        layer.on_attention = None
+        self._entries |= sums.entries()
+
+    def write(self, sequences: Sequences, sink: Sink, job: Job) -> Summary:
+        if not (entries := self._entries):
+            raise UnsupportedError(f"{self._name}: no matrix of its layers has a place in GGUF")
         count, length = sequences.tokens.shape
         dataset = os.fsencode(os.path.basename(sequences.name)).decode(errors="replace")
         size = write_parts(imatrix_parts(entries, dataset, count, length), sink, Job(job.threads))
-    unreached = {name: entry.counts.count(0) for name, entry in entries.items() if 0 in entry.counts}
-    return Summary(size, count * length, count, len(entries), unreached)
+        unreached = {name: entry.counts.count(0) for name, entry in entries.items() if 0 in entry.counts}
+        return Summary(size, count * length, count, len(entries), unreached)
 
 
 def _same_file(one: str | os.PathLike[str], other: str) -> bool:

@@ -1,7 +1,6 @@
 """One decoder layer with its weights in memory: running it, and watching or replacing its matrices."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,9 +35,6 @@ Observer = Callable[[Matrix, torch.Tensor], object]
 If it returns a tensor, that stands for the product, [tokens, outputs], to which any bias is still added.
 """
 
-Replacements = Mapping[Matrix, torch.Tensor]
-"""Values to multiply by instead of some matrices' weights, [outputs, inputs] like those."""
-
 
 class Layer:
     """Made by `Decoder.layer`, and valid inside that context."""
@@ -59,7 +55,6 @@ class Layer:
         self,
         stream: Stream,
         observe: Observer | None = None,
-        replace: Replacements | None = None,
         advance: Callable[[], object] | None = None,
     ) -> Stream:
         """The stream after this layer. `advance` is called after each batch."""
@@ -68,19 +63,12 @@ class Layer:
         spill, batches = Spill(), []
         for batch in stream.batches:
             with torch.no_grad():
-                batches.append(batch.with_state(self.forward(batch, batch.state(), observe, replace), spill))
+                batches.append(batch.with_state(self.forward(batch, batch.state(), observe), spill))
             if advance:
                 advance()
         return Stream(self.index + 1, batches)
 
-    def observe(self, batch: Batch, observe: Observer, replace: Replacements | None = None) -> None:
-        """Run one batch only to see the inputs of matrices, until the observer raises Stop."""
-        with torch.no_grad(), suppress(Stop):
-            self.forward(batch, batch.state(), observe, replace)
-
-    def forward(
-        self, batch: Batch, state: State, observe: Observer | None = None, replace: Replacements | None = None
-    ) -> State:
+    def forward(self, batch: Batch, state: State, observe: Observer | None = None) -> State:
         """One batch, in memory. `state[0]` is the hidden states, and gradients flow to them if they ask."""
 
         def multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -89,7 +77,6 @@ class Layer:
                 if isinstance(given, torch.Tensor):
                     product = given.view(*x.shape[:-1], len(weight))
                     return product if bias is None else product.add_(bias)
-                weight = replace.get(matrix, weight) if replace else weight
             return linear(x, weight, bias)
 
         call = batch.calls[self.index].filled(state)
@@ -101,20 +88,6 @@ class Layer:
         results = result if isinstance(result, tuple | list) else (result,)
         check_finite(results[0], f"the output of layer {self.index}")
         return {**state, **dict(enumerate(results))}
-
-    def trace(self, batch: Batch) -> list[list[Matrix]]:
-        """The matrices that a batch reaches, in order. Those that share their inputs make one group."""
-        groups: list[tuple[torch.Tensor, list[Matrix]]] = []
-
-        def note(matrix: Matrix, x: torch.Tensor) -> None:
-            for inputs, group in groups:
-                if _view_of(inputs) == _view_of(x):
-                    group.append(matrix)
-                    return
-            groups.append((x, [matrix]))
-
-        self.observe(batch, note)
-        return [group for _, group in groups]
 
 
 def check_finite(values: torch.Tensor, what: str) -> None:

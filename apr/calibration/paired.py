@@ -1,10 +1,11 @@
 """One layer run on two streams: the original model's, and that of the model as quantized so far.
 
-The original stream goes through first, and each matrix's inputs are kept on disk. The quantized stream then
+The original stream goes through first, and what each matrix sees is kept on disk. A quantized stream then
 advances one group of matrices at a time, so each group sees the errors of all before it. Products that are
 already final are kept too, so every matrix multiplies each stream only once.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -20,14 +21,19 @@ from apr.calibration.streams import Batch, Stream
 _LEAST_TOKENS_AT_ONCE = 512
 _LARGEST_MISFIT = 1e-2
 
+Group = list[Matrix]
+"""Matrices that share their inputs. Each expert is a group of its own."""
+
+_ByBatch = dict[Matrix, dict[int, Spilled]]
+
 
 class Sample(NamedTuple):
-    """Some tokens' inputs to a group of matrices. The rest is for one that adds to the residual stream."""
+    """Some tokens at a group of matrices."""
 
-    original: torch.Tensor
-    quantized: torch.Tensor
-    residual_drift: torch.Tensor | None = None  # the difference of the streams, in the units of its outputs
-    residual_energy: torch.Tensor | None = None  # each token's squared norm, after the sum
+    inputs: torch.Tensor  # in the quantized stream
+    drift: torch.Tensor  # the original stream less the quantized one
+    in_outputs: bool  # whether the drift is that of a matrix's outputs, or else of the inputs
+    residual_energy: torch.Tensor | None = None  # where it adds to the residual: the sum's squared norms
 
 
 class _Addition(NamedTuple):
@@ -37,118 +43,22 @@ class _Addition(NamedTuple):
     factor: float
 
 
-class PairedLayer:
-    """Call `run_original`, change the weights of each of the `groups` in place, and call `run_quantized`.
-
-    `routers` repeat their original choices in the quantized stream, so that an expert's tokens pair up.
-    """
-
-    def __init__(self, layer: Layer, routers: Collection[Matrix]) -> None:
-        self._layer = layer
-        self._routers = routers
+class _Pass:
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
         self._spill = Spill()
         self._residuals: list[torch.Tensor] = []  # of the latest batch
-        self._stages: list[list[list[Matrix]]] = []
-        self._additions: dict[Matrix, _Addition] = {}
-        # By matrix, and then by the number of the batch.
-        self._inputs: dict[Matrix, dict[int, Spilled]] = defaultdict(dict)
-        self._products: dict[Matrix, dict[int, Spilled]] = defaultdict(dict)
-        self._sums: dict[Matrix, dict[int, tuple[Spilled, torch.Tensor]]] = defaultdict(dict)
 
-    def run_original(self, stream: Stream, wanted: Collection[Matrix]) -> Stream:
-        """The original stream after the layer. `groups` will have those with a `wanted` matrix."""
-        if wanted:
-            self._trace(stream.batches[0], wanted)
-        leaders = {group[0] for stage in self._stages for group in stage}
-        spill, batches = Spill(), []
-        for number, batch in enumerate(stream.batches):
-
-            def keep(matrix: Matrix, x: torch.Tensor, number: int = number) -> torch.Tensor | None:
-                if matrix in leaders:
-                    self._inputs[matrix][number] = self._spill.store(x)
-                return self._product(matrix, number, x, keep=True) if matrix in self._routers else None
-
-            batches.append(self._run(batch, keep, spill))
-            for matrix, (index, _) in self._additions.items():
-                before, after = self._residuals[index : index + 2]
-                self._sums[matrix][number] = self._spill.store(before), after.square().sum(-1)
-        return Stream(stream.layer + 1, batches)
-
-    def groups(self, stream: Stream) -> Iterator[tuple[list[Matrix], Iterator[Sample]]]:
-        """Matrices that share their inputs, with samples of those. Each expert is a group of its own."""
-        for position, stage in enumerate(self._stages):
-            if len(stage) == 1:
-                yield stage[0], self._dense_samples(stream, stage[0][0])
-                continue
-            later = {matrix for each in self._stages[position:] for group in each for matrix in group}
-            inputs = self._expert_inputs(stream, [group[0] for group in stage], later)
-            for group in stage:
-                originals = self._inputs[group[0]]
-                pairs = ((originals.get(number), x) for number, x in inputs[group[0]].items())
-                yield group, _merged(_paired(original, x.load()) for original, x in pairs)
-
-    def run_quantized(self, stream: Stream) -> Stream:
-        spill, batches = Spill(), []
-        for number, batch in enumerate(stream.batches):
-
-            def multiply(matrix: Matrix, x: torch.Tensor, number: int = number) -> torch.Tensor:
-                return self._product(matrix, number, x, keep=False)
-
-            batches.append(self._run(batch, multiply, spill))
-        return Stream(stream.layer + 1, batches)
-
-    def _dense_samples(self, stream: Stream, leader: Matrix) -> Iterator[Sample]:
-        seen: list[torch.Tensor] = []
-        for number, batch in enumerate(stream.batches):
-
-            def stop_at_leader(matrix: Matrix, x: torch.Tensor, number: int = number) -> torch.Tensor:
-                if matrix is leader:
-                    seen.append(x)
-                    raise Stop
-                return self._product(matrix, number, x, keep=True)
-
-            with suppress(Stop):
-                self._run(batch, stop_at_leader)
-            if not seen:
-                continue
-            sample = _paired(self._inputs[leader].get(number), seen.pop())
-            if addition := self._additions.get(leader):
-                before, energy = self._sums[leader][number]
-                drift = (before.load() - self._residuals[addition.before]) / addition.factor
-                sample = sample._replace(residual_drift=drift, residual_energy=energy)
-            yield sample
-
-    def _expert_inputs(
-        self, stream: Stream, leaders: list[Matrix], unfinished: Collection[Matrix]
-    ) -> dict[Matrix, dict[int, Spilled]]:
-        """Experts take turns, so the layer runs to its end, with zeros for the products that can wait."""
-        inputs: dict[Matrix, dict[int, Spilled]] = {leader: {} for leader in leaders}
-        for number, batch in enumerate(stream.batches):
-
-            def keep(matrix: Matrix, x: torch.Tensor, number: int = number) -> torch.Tensor:
-                if matrix in inputs:
-                    inputs[matrix][number] = self._spill.store(x)
-                if matrix in unfinished and matrix not in self._routers:
-                    return x.new_zeros(len(x), len(matrix.weight))
-                return self._product(matrix, number, x, keep=matrix in self._inputs)
-
-            self._run(batch, keep)
-        return inputs
-
-    def _product(self, matrix: Matrix, number: int, x: torch.Tensor, *, keep: bool) -> torch.Tensor:
-        if kept := self._products[matrix].get(number):
-            return kept.load()
-        product = linear(x, matrix.weight)
-        if keep:
-            self._products[matrix][number] = self._spill.store(product)
-        return product
-
-    def _run(self, batch: Batch, observe: Observer, spill: Spill | None = None) -> Batch:
-        """`observe` gets only the first use of each matrix. With a `spill`, returns the next state."""
+    def _run(
+        self, batch: Batch, observe: Observer, spill: Spill | None = None, watch: Observer | None = None
+    ) -> Batch:
+        """`observe` gets a matrix's first use, and `watch` each. With a `spill`, returns the next state."""
         state, used = batch.state(), set()
         shape, self._residuals = state[0].shape, []
 
         def at_first_use(matrix: Matrix, x: torch.Tensor) -> object:
+            if watch:
+                watch(matrix, x)
             is_first = matrix not in used
             used.add(matrix)
             return observe(matrix, x) if is_first else None
@@ -158,14 +68,80 @@ class PairedLayer:
                 self._residuals.append(inputs[0].reshape(-1, shape[-1]))
 
         with torch.no_grad(), ExitStack() as hooks:
-            for module in self._layer.module.children():
+            for module in self.layer.module.children():
                 if "Norm" in type(module).__name__:
                     hooks.enter_context(module.register_forward_pre_hook(note_residual))
-            state = self._layer.forward(batch, state, at_first_use)
+            state = self.layer.forward(batch, state, at_first_use)
         note_residual(None, (state[0],))
         return batch.with_state(state, spill) if spill else batch
 
-    def _trace(self, batch: Batch, wanted: Collection[Matrix]) -> None:
+
+class OriginalPass(_Pass):
+    """The original stream's way through a layer. Any number of quantized streams can be paired with it.
+
+    It keeps what the groups with a `wanted` matrix need. `routers` repeat their original choices in the
+    quantized streams, so that an expert's tokens pair up.
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        stream: Stream,
+        wanted: Collection[Matrix],
+        routers: Collection[Matrix],
+    ) -> None:
+        super().__init__(layer)
+        self._stream = stream
+        self.stages: list[list[Group]] = []  # The groups of one stage are experts, which take turns.
+        self.additions: dict[Matrix, _Addition] = {}
+        # Matrices whose drift is measured in their outputs: it includes the residual's, or that is cheaper.
+        self.by_outputs: set[Matrix] = set()
+        self.seen: _ByBatch = defaultdict(dict)  # by each group's first matrix
+        self.energies: dict[Matrix, dict[int, torch.Tensor]] = defaultdict(dict)
+        self.routes: _ByBatch = {router: {} for router in routers}
+        if wanted:
+            self._trace(stream.batches[0])
+        self._leaders = {group[0] for stage in self.stages_with(wanted) for group in stage}
+
+    def run(self, watch: Observer | None = None) -> Stream:
+        """The original stream after the layer."""
+        spill = Spill()
+        batches = [
+            self._keep(number, batch, spill, watch) for number, batch in enumerate(self._stream.batches)
+        ]
+        return Stream(self._stream.layer + 1, batches)
+
+    def before(self, matrix: Matrix) -> set[Matrix]:
+        """The matrices of the stages that come before this one's."""
+        stages = ({each for group in stage for each in group} for stage in self.stages)
+        return set().union(*itertools.takewhile(lambda stage: matrix not in stage, stages))
+
+    def stages_with(self, wanted: Collection[Matrix]) -> list[list[Group]]:
+        stages = (
+            [group for group in stage if any(each in wanted for each in group)] for stage in self.stages
+        )
+        return [stage for stage in stages if stage]
+
+    def _keep(self, number: int, batch: Batch, spill: Spill, watch: Observer | None) -> Batch:
+        def keep(matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
+            product = linear(x, matrix.weight)
+            if matrix in self.routes:
+                self.routes[matrix][number] = self._spill.store(product)
+            if matrix in self._leaders:
+                kept = product if matrix in self.by_outputs else x
+                if addition := self.additions.get(matrix):
+                    kept = product.add(self._residuals[addition.before], alpha=1 / addition.factor)
+                self.seen[matrix][number] = self._spill.store(kept)
+            return product
+
+        batch = self._run(batch, keep, spill, watch)
+        for matrix in self._leaders & self.additions.keys():
+            self.energies[matrix][number] = (
+                self._residuals[self.additions[matrix].before + 1].square().sum(-1)
+            )
+        return batch
+
+    def _trace(self, batch: Batch) -> None:
         """Find the order of the matrices, which share their inputs, and which add to the residual stream."""
         calls: list[tuple[Matrix, torch.Tensor, torch.Tensor, int]] = []
 
@@ -179,21 +155,108 @@ class PairedLayer:
             if not any(matrix.name in names for _, names in stages):
                 shared = [names for inputs, names in stages if matrix.expert is None and inputs.is_set_to(x)]
                 shared[0].append(matrix.name) if shared else stages.append((x, [matrix.name]))
-            if matrix in wanted and matrix.expert is None and 0 <= index < len(self._residuals) - 1:
+            if matrix.expert is None and 0 <= index < len(self._residuals) - 1:
                 before, after = self._residuals[index : index + 2]
                 if factor := _factor_between(product, after - before):
-                    self._additions[matrix] = _Addition(index, factor)
+                    self.additions[matrix] = _Addition(index, factor)
 
         for _, names in stages:
             by_expert = defaultdict(list)
             for name in names:
-                for matrix in self._layer.matrices:
+                for matrix in self.layer.matrices:
                     if matrix.name == name:
                         by_expert[matrix.expert].append(matrix)
-            if groups := [group for group in by_expert.values() if any(each in wanted for each in group)]:
-                self._stages.append(groups)
-        alone = {group[0] for stage in self._stages for group in stage if len(group) == 1}
-        self._additions = {matrix: found for matrix, found in self._additions.items() if matrix in alone}
+            self.stages.append(list(by_expert.values()))
+        alone = {group[0] for stage in self.stages for group in stage if len(group) == 1}
+        self.additions = {matrix: found for matrix, found in self.additions.items() if matrix in alone}
+        self.by_outputs = {each for each in alone if 2 * len(each.weight) < each.weight.shape[1]} | {
+            *self.additions
+        }
+
+
+class QuantizedPass(_Pass):
+    """Change the weights of each of the `groups` in place, and then call `finish`."""
+
+    def __init__(self, original: OriginalPass, stream: Stream) -> None:
+        super().__init__(original.layer)
+        self._original = original
+        self._stream = stream
+        self._products: _ByBatch = defaultdict(dict, {key: {**kept} for key, kept in original.routes.items()})
+
+    def groups(self, wanted: Collection[Matrix]) -> Iterator[tuple[Group, Iterator[Sample]]]:
+        """In the layer's order, each group with a `wanted` matrix, and its samples."""
+        stages = self._original.stages_with(wanted)
+        for position, stage in enumerate(stages):
+            if len(stage) == 1:
+                yield stage[0], self._dense_samples(stage[0][0])
+                continue
+            later = {matrix for each in stages[position:] for group in each for matrix in group}
+            inputs = self._expert_inputs([group[0] for group in stage], later)
+            for group in stage:
+                own = inputs[group[0]].items()
+                yield group, _merged(self._paired(group[0], number, x.load()) for number, x in own)
+
+    def finish(self) -> Stream:
+        """The quantized stream after the layer."""
+        spill, batches = Spill(), []
+        for number, batch in enumerate(self._stream.batches):
+
+            def multiply(matrix: Matrix, x: torch.Tensor, number: int = number) -> torch.Tensor:
+                return self._product(matrix, number, x, keep=False)
+
+            batches.append(self._run(batch, multiply, spill))
+        return Stream(self._stream.layer + 1, batches)
+
+    def _dense_samples(self, leader: Matrix) -> Iterator[Sample]:
+        seen: list[torch.Tensor] = []
+        for number, batch in enumerate(self._stream.batches):
+
+            def stop_at_leader(matrix: Matrix, x: torch.Tensor, number: int = number) -> torch.Tensor:
+                if matrix is leader:
+                    seen.append(x)
+                    raise Stop
+                return self._product(matrix, number, x, keep=True)
+
+            with suppress(Stop):
+                self._run(batch, stop_at_leader)
+            if not seen:
+                continue
+            sample = self._paired(leader, number, seen.pop())
+            if addition := self._original.additions.get(leader):
+                sample.drift.sub_(self._residuals[addition.before], alpha=1 / addition.factor)
+                sample = sample._replace(residual_energy=self._original.energies[leader][number])
+            yield sample
+
+    def _expert_inputs(self, leaders: list[Matrix], unfinished: Collection[Matrix]) -> _ByBatch:
+        """Experts take turns, so the layer runs to its end, with zeros for the products that can wait."""
+        inputs: _ByBatch = {leader: {} for leader in leaders}
+        final = self._original.before(leaders[0])
+        for number, batch in enumerate(self._stream.batches):
+
+            def keep(matrix: Matrix, x: torch.Tensor, number: int = number) -> torch.Tensor:
+                if matrix in inputs:
+                    inputs[matrix][number] = self._spill.store(x)
+                if matrix in unfinished and matrix not in self._original.routes:
+                    return x.new_zeros(len(x), len(matrix.weight))
+                return self._product(matrix, number, x, keep=matrix in final)
+
+            self._run(batch, keep)
+        return inputs
+
+    def _paired(self, leader: Matrix, number: int, x: torch.Tensor) -> Sample:
+        """Tokens that a router sent elsewhere in the original stream count as having no drift."""
+        kept, in_outputs = self._original.seen[leader].get(number), leader in self._original.by_outputs
+        own = linear(x, leader.weight) if in_outputs else x
+        original = kept.load() if kept else own
+        return Sample(x, original - own if original.shape == own.shape else torch.zeros_like(own), in_outputs)
+
+    def _product(self, matrix: Matrix, number: int, x: torch.Tensor, *, keep: bool) -> torch.Tensor:
+        if kept := self._products[matrix].get(number):
+            return kept.load()
+        product = linear(x, matrix.weight)
+        if keep:
+            self._products[matrix][number] = self._spill.store(product)
+        return product
 
 
 def _factor_between(product: torch.Tensor, change: torch.Tensor) -> float | None:
@@ -205,24 +268,18 @@ def _factor_between(product: torch.Tensor, change: torch.Tensor) -> float | None
     return float(factor) if (change - factor * product).norm() < _LARGEST_MISFIT * change.norm() else None
 
 
-def _paired(original: Spilled | None, quantized: torch.Tensor) -> Sample:
-    """Tokens that a router sent elsewhere in the original stream count as having no drift."""
-    loaded = original.load() if original else quantized
-    return Sample(loaded if loaded.shape == quantized.shape else quantized, quantized)
-
-
 def _merged(samples: Iterable[Sample]) -> Iterator[Sample]:
     """Fewer and larger samples, since each costs a pass over the Hessian."""
     waiting: list[Sample] = []
 
     def joined() -> Sample:
-        originals, quantized, *_ = zip(*waiting, strict=True)
+        inputs, drifts, in_outputs, _ = zip(*waiting, strict=True)
         waiting.clear()
-        return Sample(torch.cat(originals), torch.cat(quantized))
+        return Sample(torch.cat(inputs), torch.cat(drifts), in_outputs[0])
 
     for sample in samples:
         waiting.append(sample)
-        if sum(len(each.original) for each in waiting) >= _LEAST_TOKENS_AT_ONCE:
+        if sum(len(each.inputs) for each in waiting) >= _LEAST_TOKENS_AT_ONCE:
             yield joined()
     if waiting:
         yield joined()

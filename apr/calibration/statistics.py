@@ -1,5 +1,6 @@
 """What calibration measures of a matrix's inputs, and the corrections and feedback that follow from it."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -71,10 +72,7 @@ class Statistics:
         With H = R Rᵀ and R upper triangular, the loss of an error e is |e R|². Each column of e R involves
         only earlier errors, which the column can cancel before it is rounded.
         """
-        correlations, sizes = self._damped(1)
-        order = _rounding_order(sizes[inputs].square(), length)
-        backwards = inputs[order].flip(0)
-        factor = torch.linalg.cholesky(correlations[backwards[:, None], backwards]).flip(0, 1)
+        order, factor, sizes = self._factor(inputs, length)
         factor *= (sizes / sizes.max())[inputs[order], None]
         # The position at which each column is rounded, with the blocks already in turn.
         turns = (order % length).view(-1, length).argsort() + torch.arange(0, len(order), length)[:, None]
@@ -96,6 +94,19 @@ class Statistics:
                 )
             )
         return blocks
+
+    def importance(self, length: int) -> torch.Tensor:
+        """What each column's squared error costs, once later columns have cancelled what they can of it."""
+        columns = torch.arange(len(self._upper))
+        order, factor, sizes = self._factor(columns, math.gcd(len(columns), length))
+        return (factor.diagonal()[order.argsort()] * sizes).square()
+
+    def _factor(self, inputs: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The order of rounding, R in that order for a unit diagonal of H, and each column's scale."""
+        correlations, sizes = self._damped(1)
+        order = _rounding_order(sizes[inputs].square(), length)
+        backwards = inputs[order].flip(0)
+        return order, torch.linalg.cholesky(correlations[backwards[:, None], backwards]).flip(0, 1), sizes
 
     def _damped(self, strength: float) -> tuple[torch.Tensor, torch.Tensor]:
         """H scaled to a unit diagonal and damped, which is never singular, and the scale of each column."""

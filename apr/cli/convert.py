@@ -46,6 +46,11 @@ _CONNECT_SECONDS = 10
     help="Any of llama-quantize's names: q8_0, q6_k, q5_k_m, q4_k_m, iq4_xs, iq3_m, iq2_m, f16 and so on.",
 )
 @click.option(
+    "--target-size",
+    metavar="SIZE",
+    help="Choose the types that lose least in a file of this size, such as 200MB or 3.5bpw.",
+)
+@click.option(
     "--tensor-type",
     metavar="GLOB=TYPE",
     multiple=True,

@@ -80,15 +80,15 @@ def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Callable[[int
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def layer_announcer() -> Callable[[int, int], None]:
+def layer_announcer() -> Callable[[str, int, int], None]:
     """For calibration: a line on stderr as each layer starts, so that a log shows it too."""
-    starts: list[float] = []
+    starts: dict[str, list[float]] = {}
 
-    def announce(done: int, total: int) -> None:
+    def announce(verb: str, done: int, total: int) -> None:
         if done == total:
             return
-        starts.append(time.monotonic())
-        line, recent = f"Calibrating layer {done + 1} of {total}", starts[-4:]  # Resumed layers go faster.
+        starts.setdefault(verb, []).append(time.monotonic())
+        line, recent = f"{verb} layer {done + 1} of {total}", starts[verb][-4:]  # Resumed layers go faster.
         if len(recent) > 1:
             left = (recent[-1] - recent[0]) / (len(recent) - 1) * (total - done)
             line += f", about {left / 60:.0f} min left" if left >= 100 else f", about {left:.0f} s left"

@@ -1,54 +1,43 @@
 """The encode stage's other encoder, which rounds by running the model on a text. Only it imports torch."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from apr.conversion.labels import label_calibration
+from apr.conversion.prepared import Prepared
 from apr.dtypes import DTYPES
 from apr.errors import QuantizationError, needs_extra, some_of
-from apr.planning.policy import Policy
 from apr.storage.sinks import Sink
-from apr.tensors.job import Job
-from apr.tensors.source import Source
-from apr.tensors.target import Target
+from apr.tensors.job import LayerProgress
+
+if TYPE_CHECKING:
+    from apr.calibration.encoder import CalibratedEncoder
+    from apr.calibration.subject import Subject
 
 _WORK_SUFFIX = ".calibration"
-_UNKNOWN_HASH = "0" * 64  # It gives a dry run the right size.
 
 
 @contextmanager
 def calibrated(
-    encoded: Source,
-    mapped: Source,
-    original: Source,
-    policy: Policy,
-    target: Target,
-    destination: str | Sink,
-    job: Job,
-    dry_run: bool,
-) -> Iterator[Source]:
-    """`encoded` with better rounding. Its blocks are in a work folder, which lasts while the context does.
-
-    The folder outlives an interruption or a failure to write, so that the same call can resume.
-    """
-    if (calibration := policy.calibration) is None:
-        yield encoded
+    model: Prepared, destination: str | Sink, report: LayerProgress, *, dry_run: bool
+) -> Iterator[Prepared]:
+    """`model` with better rounding, if its policy has a text. It is valid inside the context."""
+    calibration = model.request.policy.calibration
+    if calibration is None or (model.fitter and not can_round_better(model)):
+        yield model
         return
-    if target.options.protection.encrypts:
+    if model.request.target.options.protection.encrypts:
         raise ValueError("calibration keeps weights on disk in the clear; calibrate first, and then encrypt")
-    changed = (new.dtype for name, new in encoded.tensors.items() if new.dtype != mapped.tensors[name].dtype)
-    if not any(DTYPES[dtype].calibrated for dtype in changed):
+    if not can_round_better(model):
         raise ValueError("no tensor gets a type that calibration can round better, such as q4_k or iq3_s")
     if dry_run:
-        yield label_calibration(encoded, target.naming, _UNKNOWN_HASH, calibration.tokens)
+        encoded = label_calibration(model.encoded, model.request.target.naming, calibration.tokens)
+        notes = ["calibration will choose other types, for the same size"] * bool(model.fitter)
+        yield model._replace(encoded=encoded.noting(*notes))
         return
-    with needs_extra("torch", "calibration"):
-        from apr.calibration.encoder import CalibratedEncoder
-        from apr.calibration.work import torch_threads
-        from apr.calibration.work_folder import WorkFolder
-
     with ExitStack() as stack:
         if isinstance(destination, str):
             path = os.path.abspath(destination) + _WORK_SUFFIX
@@ -56,33 +45,87 @@ def calibrated(
             import tempfile
 
             path = stack.enter_context(tempfile.TemporaryDirectory(prefix="apr-"))
-        stack.enter_context(torch_threads(job))
-        encoder = CalibratedEncoder(original, mapped, encoded.tensors, *calibration, job)
-        work, keep = WorkFolder(path, encoder.key()), True
-        try:
-            encoder.run(work, job.progress)
-            tensors = {
-                name: tensor._replace(data=encoder.finished.get(tensor.alias or name, tensor.data))
-                for name, tensor in encoded.tensors.items()
-            }
-            text = encoder.sequences
-            notes = _notes(
-                text.tokens.size, encoder.resumed_layers, encoder.idle_matrices, encoder.unreached()
-            )
-            result = replace(encoded, tensors=tensors).noting(*notes)
-            yield label_calibration(result, target.naming, text.sha256, text.tokens.size)
-            keep = False
-        except QuantizationError:  # Resuming would only meet it again.
-            keep = False
-            raise
-        finally:
-            work.close(keep=keep)
+        yield stack.enter_context(calibrated_together({path: model}, report))[path]
 
 
-def _notes(tokens: int, resumed_layers: int, idle_matrices: int, unreached: list[str]) -> Iterator[str]:
-    resumed = f"; an earlier run had finished {resumed_layers} of the layers" if resumed_layers else ""
-    yield f"calibrated on {tokens:,} tokens{resumed}"
-    if idle_matrices:
-        yield f"no token reached {idle_matrices:,} of the matrices or experts, so they were rounded plainly"
-    if unreached:
+def can_round_better(model: Prepared) -> bool:
+    before = model.mapped.tensors
+    changed = (new.dtype for name, new in model.encoded.tensors.items() if new.dtype != before[name].dtype)
+    return any(DTYPES[dtype].calibrated for dtype in changed)
+
+
+@contextmanager
+def calibrated_together(
+    models: Mapping[str, Prepared], report: LayerProgress, imatrix: Sink | None = None
+) -> Iterator[dict[str, Prepared]]:
+    """Models of one mapped source, each under the path of the work folder that holds its blocks.
+
+    A folder outlives an interruption or a failure to write, so that the same call can resume.
+    The text's importance matrix is written to `imatrix`.
+    """
+    with needs_extra("torch", "calibration"):
+        from apr.calibration.encoder import CalibratedEncoder, calibrate
+        from apr.calibration.imatrix import Collector
+        from apr.calibration.subject import Subject
+        from apr.calibration.work import torch_threads
+
+    first = next(iter(models.values()))
+    job, calibration = first.request.job, first.request.policy.calibration
+    assert calibration
+    encoders: dict[str, CalibratedEncoder] = {}
+    keep = True
+    try:
+        with torch_threads(job):
+            subject = Subject(first.unpacked, first.mapped, *calibration, job)
+            collector = Collector(subject.decoder) if imatrix else None
+            models = _refitted(models, subject, report)
+            for path, model in models.items():
+                encoders[path] = CalibratedEncoder(subject, model.encoded.tensors, path)
+            calibrate(subject, list(encoders.values()), report, collector)
+        if collector and imatrix:
+            collector.write(subject.sequences, imatrix, job)
+        yield {path: _finished(model, encoders[path], subject) for path, model in models.items()}
+        keep = False
+    except QuantizationError:  # Resuming would only meet it again.
+        keep = False
+        raise
+    finally:
+        for encoder in encoders.values():
+            encoder.work.close(keep=keep)
+
+
+def _refitted(
+    models: Mapping[str, Prepared], subject: "Subject", report: LayerProgress
+) -> dict[str, Prepared]:
+    """Those with a target size are planned again, from what the text shows of each tensor."""
+    sized = next((model for model in models.values() if model.fitter), None)
+    if sized is None or sized.fitter is None:
+        return dict(models)
+    from apr.calibration.sensitivity import measure_sensitivities
+    from apr.conversion.fitting import Fitter
+
+    measured = measure_sensitivities(subject, list(sized.fitter.options), report)
+    fitter = Fitter(sized.request, sized.mapped, measured)
+    return {path: model.fitted(fitter) if model.fitter else model for path, model in models.items()}
+
+
+def _finished(model: Prepared, encoder: "CalibratedEncoder", subject: "Subject") -> Prepared:
+    tensors = {
+        name: tensor._replace(data=encoder.finished.get(tensor.alias or name, tensor.data))
+        for name, tensor in model.encoded.tensors.items()
+    }
+    text, naming = subject.sequences, model.request.target.naming
+    encoded = replace(model.encoded, tensors=tensors).noting(*_notes(text.tokens.size, encoder))
+    return model._replace(encoded=label_calibration(encoded, naming, text.tokens.size, text.sha256))
+
+
+def _notes(tokens: int, encoder: "CalibratedEncoder") -> Iterator[str]:
+    resumed, idle = encoder.resumed_layers, encoder.idle_matrices
+    yield (
+        f"calibrated on {tokens:,} tokens"
+        + f"; an earlier run had finished {resumed} of the layers" * bool(resumed)
+    )
+    if idle:
+        yield f"no token reached {idle:,} of the matrices or experts, so they were rounded plainly"
+    if unreached := encoder.unreached():
         yield f"rounded plainly, since calibration does not reach them: {some_of(unreached)}"

@@ -1,26 +1,23 @@
-"""The one path from any source to any format. Only calibration reads weights before the last stage."""
+"""The one path from any source to any format. Only calibration and a target size read weights early."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from apr.checkpoints.wrappers import unwrap_checkpoint
 from apr.conversion.adapters import apply_adapters
-from apr.conversion.advice import check_importance
 from apr.conversion.calibrate import calibrated
 from apr.conversion.describe import describe_model
-from apr.conversion.encode import encode
-from apr.conversion.labels import label_types
 from apr.conversion.prepared import Prepared
 from apr.conversion.report import Report
 from apr.conversion.request import Request, check_request
 from apr.conversion.unpacking import unpack_for, with_scale_tensors
 from apr.errors import LimitError, located
 from apr.mapping import map_tensors
-from apr.planning.plan import Plan, plan_types
+from apr.planning.plan import plan_types
 from apr.planning.policy import Policy
 from apr.storage.sinks import Sink
 from apr.storage.watch import watching
-from apr.tensors.job import Job, Progress
+from apr.tensors.job import Job, LayerProgress, counting_layers
 from apr.tensors.options import SaveOptions
 from apr.tensors.recoded import without_flattened
 from apr.tensors.source import Source
@@ -36,7 +33,7 @@ def convert_source(
     dry_run: bool = False,
     replace: bool = True,
     policy: Policy | None = None,
-    on_layer: Progress | None = None,
+    on_layer: LayerProgress | None = None,
 ) -> Report:
     """Write an opened `source` in the format that `targets.format_of` gave.
 
@@ -45,17 +42,15 @@ def convert_source(
     """
     started = time.perf_counter()
     request = check_request(source, destination, kind, options, policy, replace)
-    layer_job = Job(request.job.threads, on_layer or options.get("progress"))
-    prepared = prepare(request, options, dry_run=dry_run)
+    model = prepare(request, options, dry_run=dry_run)
     verify_before_signing(request, dry_run)
-    stages = prepared.encoded, prepared.mapped, prepared.unpacked
-    with calibrated(*stages, request.policy, request.target, destination, layer_job, dry_run) as encoded:
-        size = _write(encoded, request, dry_run)
-    return prepared.report(encoded, size, 0 if dry_run else time.perf_counter() - started)
+    with calibrated(model, destination, on_layer or counting_layers(request.job), dry_run=dry_run) as model:
+        size = _write(model.encoded, request, dry_run)
+    return model.report(size, 0 if dry_run else time.perf_counter() - started)
 
 
 def prepare(
-    request: Request, options: SaveOptions, *, dry_run: bool, siblings: Iterable[Prepared] = ()
+    request: Request, options: SaveOptions, *, dry_run: bool, siblings: Collection[Prepared] = ()
 ) -> Prepared:
     """Run the lazy stages. `siblings` differ only in their policy, so one may have done the mapping."""
     with located(request.source.name):
@@ -63,8 +58,13 @@ def prepare(
         alike = next((other for other in siblings if other.maps_like(unpacked, request.policy)), None)
         unpacked, mapped = (alike.unpacked, alike.mapped) if alike else (unpacked, _map(unpacked, request))
         plan = plan_types(mapped, request.policy, request.target.storable(mapped))
-        encoded, warnings = _encode(mapped, plan, request, dry_run)
-    return Prepared(request, unpacked, mapped, plan, encoded, warnings)
+        model = Prepared.of(request, unpacked, mapped, plan, dry_run=dry_run)
+        if request.policy.target_size is None:
+            return model
+        from apr.conversion.fitting import Fitter
+
+        fitters = (other.fitter for other in siblings if other.fitter and other.mapped is mapped)
+        return model.fitted(next(fitters, None) or Fitter(request, mapped, {}))
 
 
 def _unpack(request: Request, options: SaveOptions) -> Source:
@@ -82,14 +82,6 @@ def _map(source: Source, request: Request) -> Source:
         source, target.naming, quantizing=policy.quantizes, casting=bool(policy.cast), mmproj=request.mmproj
     )
     return target.prepare(with_scale_tensors(mapped))
-
-
-def _encode(source: Source, plan: Plan, request: Request, dry_run: bool) -> tuple[Source, list[str]]:
-    """The source in its planned types, and the warnings about tensors that lack an importance matrix."""
-    importance = request.policy.importance(source)
-    warnings = check_importance(source, plan, request.policy, importance, demand=not dry_run)
-    encoded = encode(source, plan, importance)
-    return label_types(encoded, source, request.target.naming, request.policy, importance), warnings
 
 
 def verify_before_signing(request: Request, dry_run: bool) -> None:

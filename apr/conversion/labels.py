@@ -43,8 +43,8 @@ def label_types(
     return encoded
 
 
-def label_calibration(source: Source, naming: Naming, sha256: str, tokens: int) -> Source:
-    """Record which text calibrated the model, and none of its content."""
+def label_calibration(source: Source, naming: Naming, tokens: int, sha256: str = "0" * 64) -> Source:
+    """Record which text calibrated the model, and none of its content. The default has a hash's size."""
     if naming is not Naming.GGUF:
         custom = {**source.metadata.custom, _TEXT_HASH: sha256, _TEXT_TOKENS: tokens}
         return replace(source, metadata=replace(source.metadata, custom=custom))
@@ -69,7 +69,8 @@ def _relabelled(source: Source, policy: Policy, importance: "Importance | None")
     keys = {name: value for name, value in old.items() if not name.startswith(stale)}
     if "general.architecture" in keys or any(GGML_TYPES[t.dtype].quantized for t in source.tensors.values()):
         keys["general.quantization_version"] = typed(Kind.U32, _QUANTIZATION_VERSION)
-        if recipe := policy.recipe or RECIPES.get(_nearest_recipe(source.tensors)):
+        named = None if policy.target_size else policy.recipe
+        if recipe := named or RECIPES.get(_nearest_recipe(source.tensors)):
             keys["general.file_type"] = typed(Kind.U32, recipe.file_type)
     keys |= importance.keys if importance else {}
     keys |= {name: value for name, value in old.items() if name in policy.own_keys}

@@ -1,16 +1,21 @@
 """A conversion that is ready to be written: what each of its lazy stages gave."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from apr.conversion.advice import exposure_warnings, flatten_notes, warnings_of
+from apr.conversion.advice import check_importance, exposure_warnings, flatten_notes, warnings_of
 from apr.conversion.destination import removal_notes
+from apr.conversion.encode import encode
+from apr.conversion.labels import label_calibration, label_types
 from apr.conversion.report import Report, tensor_reports
 from apr.conversion.request import Request
 from apr.conversion.unpacking import unpacking_notes
 from apr.planning.plan import Plan
 from apr.planning.policy import Policy
 from apr.tensors.source import Source
+
+if TYPE_CHECKING:
+    from apr.conversion.fitting import Fitter
 
 
 class Prepared(NamedTuple):
@@ -20,6 +25,41 @@ class Prepared(NamedTuple):
     plan: Plan
     encoded: Source
     warnings: Sequence[str]
+    fitter: "Fitter | None" = None  # if the plan is for a target size
+
+    @classmethod
+    def of(
+        cls, request: Request, unpacked: Source, mapped: Source, plan: Plan, *, dry_run: bool
+    ) -> "Prepared":
+        """Run the encode stage."""
+        policy, importance = request.policy, request.policy.importance(mapped)
+        warnings = check_importance(mapped, plan, policy, importance, demand=not dry_run)
+        encoded = label_types(
+            encode(mapped, plan, importance), mapped, request.target.naming, policy, importance
+        )
+        return cls(request, unpacked, mapped, plan, encoded, warnings)
+
+    def fitted(self, fitter: "Fitter") -> "Prepared":
+        """This model in the types that best fit its target size."""
+        from apr.conversion.fitting import size_notes, stored_weights
+
+        def with_plan(plan: Plan) -> Prepared:
+            return Prepared.of(self.request, self.unpacked, self.mapped, plan, dry_run=False)
+
+        assert self.request.policy.target_size
+        limit = self.request.policy.target_size.in_bytes(stored_weights(self.mapped, self.request))
+        model = with_plan(fitter.plan(limit, lambda plan: with_plan(plan).size()))
+        notes = size_notes(model.size(), limit, model.plan, self.mapped)
+        return model._replace(encoded=model.encoded.noting(*notes), fitter=fitter)
+
+    def size(self) -> int:
+        """Of the file that is to be written, which must not be compressed."""
+        encoded, target = self.encoded, self.request.target
+        if calibration := self.request.policy.calibration:
+            encoded = label_calibration(encoded, target.naming, calibration.tokens)
+        size = target.size(encoded)
+        assert size is not None
+        return size
 
     def maps_like(self, unpacked: Source, policy: Policy) -> bool:
         """Whether the same source, unpacked under another policy, would be mapped as this one was."""
@@ -27,9 +67,8 @@ class Prepared(NamedTuple):
         same_options = (own.quantizes, own.cast) == (policy.quantizes, policy.cast)
         return same_options and _types(self.unpacked) == _types(unpacked)
 
-    def report(self, written: Source, size: int | None, seconds: float) -> Report:
-        """`written` is the encoded source, as calibration left it."""
-        request, mapped = self.request, self.mapped.tensors
+    def report(self, size: int | None, seconds: float) -> Report:
+        request, mapped, written = self.request, self.mapped.tensors, self.encoded
         rows = tensor_reports(mapped, written.tensors, self.plan, keeps_aliases=request.target.keeps_aliases)
         return Report(
             source=request.source.name,

@@ -55,6 +55,10 @@ def choose_target(source: Source, kind: str, destination_name: str, options: Sav
         raise ValueError("mmproj writes a vision projector for llama.cpp, so the output must be a .gguf file")
     if write_options.compression == Compression.NONE:
         asked.discard("compression")
+    if "target_size" in asked and "quantize" not in target_class.holds:
+        raise ValueError(f"{target_class.name} holds no quantized types, so it takes no target size")
+    if {"target_size", "compression"} <= asked:
+        raise ValueError("a compressed file's size is known only afterwards, so it takes no target size")
     if source.value is None and overrides <= {*KERNEL_FLOATS, KEEP}:
         asked.discard("tensor_types")
     if refused := sorted(asked & DEPEND_ON_FORMAT - target_class.holds):

@@ -52,6 +52,10 @@ class Writer:
         check_keywords(options, SaveOptions)
         if given(options) & {"lora", "base"}:
             raise ValueError("a Writer takes no adapter; merge it with convert, once the model is written")
+        if options.get("target_size") is not None:
+            raise ValueError(
+                "a Writer cannot mix types; give target_size to convert, once the model is written"
+            )
         quantize = options.get("quantize")
         if quantize is not None and str(quantize).upper() not in DTYPES:
             types = ", ".join(name for name, dtype in DTYPES.items() if dtype.encodable).lower()

@@ -43,9 +43,11 @@ class Choice(NamedTuple):
 Plan = Mapping[str, Choice]
 
 
-def plan_types(source: Source, policy: Policy, storable: Storable) -> Plan:
-    """A choice for every tensor. An alias shares that of its tensor."""
-    overrides = _overrides(source.tensors, policy)
+def plan_types(
+    source: Source, policy: Policy, storable: Storable, fitted: Mapping[str, str] | None = None
+) -> Plan:
+    """A choice for every tensor. An alias shares that of its tensor. `fitted` types replace the recipe's."""
+    overrides = overrides_of(source.tensors, policy)
     by_recipe: Mapping[str, str | None] = {}
     if policy.recipe and policy.by_role and source.hyperparameters:
         by_recipe = mix(
@@ -56,6 +58,7 @@ def plan_types(source: Source, policy: Policy, storable: Storable) -> Plan:
             has_importance=policy.imatrix is not None or policy.calibration is not None,
             overridden=overrides,
         )
+    by_recipe = {**by_recipe, **(fitted or {})}
     main = policy.recipe and main_type(policy.recipe)
     is_gguf_model = GGUF_KEYS_FILE in source.files and source.hyperparameters is not None
     plan: dict[str, Choice] = {}
@@ -104,7 +107,7 @@ def _checked(tensor: Tensor, choice: Choice, storable: Storable) -> Choice:
     return choice if tensor.exact or choice.reason == _KEPT else choice._replace(check=Check.NAN)
 
 
-def _overrides(tensors: Mapping[str, Tensor], policy: Policy) -> dict[str, str]:
+def overrides_of(tensors: Mapping[str, Tensor], policy: Policy) -> dict[str, str]:
     """The types that the caller gave by glob. A glob reaches a tensor by any name that it has or had."""
     names: dict[str, list[str]] = defaultdict(list)
     for name, tensor in tensors.items() if policy.overrides else ():

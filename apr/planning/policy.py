@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from apr.dtypes import DTYPES, KERNEL_FLOATS, find_dtype, float_dtype
 from apr.planning.globs import Globs
 from apr.planning.recipes import Recipe, find_recipe
-from apr.tensors.options import KEEP, Path, SaveOptions, mapping_option
+from apr.planning.target_size import TargetSize
+from apr.tensors.options import KEEP, Path, SaveOptions, given, mapping_option
 from apr.tensors.source import Source
 from apr.tensors.target import Storable
 
@@ -25,7 +26,8 @@ class Calibration(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    recipe: Recipe | None
+    recipe: Recipe | None  # With a target size it is Q8_0, whose quantized tensors then get other types.
+    target_size: TargetSize | None
     cast: str | None  # the type of the tensors that stay floating
     overrides: Mapping[str, str]  # from glob to type
     override_globs: Globs
@@ -42,13 +44,16 @@ class Policy:
     def of(cls, options: SaveOptions, *, by_role: bool = True) -> "Policy":
         quantize, dtype, exact = options.get("quantize"), options.get("dtype"), options.get("exact") or ()
         overrides, metadata = parse_overrides(options), options.get("metadata")
+        if target_size := _target_size(options):
+            quantize = "q8_0"
         for guide in ("imatrix", "calibration"):
             if options.get(guide) is not None and quantize is None and not overrides:
-                raise ValueError(f"{guide} guides quantizing, so it needs quantize")
+                raise ValueError(f"{guide} guides quantizing, so it needs quantize or target_size")
         if options.get("flatten") and quantize is None and not overrides:
             raise ValueError("flatten lets convolution kernels be quantized, so it needs quantize")
         return cls(
             recipe=None if quantize is None else find_recipe(quantize),
+            target_size=target_size,
             cast=None if dtype is None else float_dtype(dtype).name,
             overrides=overrides,
             override_globs=Globs(overrides),
@@ -102,6 +107,14 @@ class Policy:
         from apr.planning.importance import read_importance
 
         return read_importance(os.fspath(self.imatrix), source)
+
+
+def _target_size(options: SaveOptions) -> TargetSize | None:
+    if (size := options.get("target_size")) is None:
+        return None
+    if asked := sorted(given(options) & {"quantize", "pure"}):
+        raise ValueError(f"target_size chooses each tensor's type, so it cannot be combined with {asked[0]}")
+    return TargetSize.of(size)
 
 
 def _calibration(options: SaveOptions) -> Calibration | None:

@@ -12,6 +12,9 @@ from apr.storage.watch import unwatched, watching
 Progress = Callable[[int, int], object]
 """Called with the bytes done and the bytes in all, always on the caller's thread."""
 
+LayerProgress = Callable[[str, int, int], object]
+"""Called with what is being done to a model's layers, such as "Calibrating", those done and those in all."""
+
 Result = TypeVar("Result")
 
 _BYTES_WORTH_A_THREAD = 512 * KIB
@@ -101,6 +104,11 @@ class Job:
                 raise run.errors[min(run.errors)]
             finally:
                 run.errors.clear()
+
+
+def counting_layers(job: Job) -> LayerProgress:
+    """Layers go to the job's own `progress`, in place of bytes."""
+    return lambda _, done, total: job.progress and job.progress(done, total)
 
 
 class _Scheduler(Generic[Result]):

@@ -24,7 +24,7 @@ KEEP = "keep"
 """In place of a type: the one that the tensor has."""
 
 _PROTECTION = {"sign", "password", "recipients", "decrypt"}
-_TYPES = {"quantize", "tensor_types", "dtype", "lora"}
+_TYPES = {"quantize", "target_size", "tensor_types", "dtype", "lora"}
 _OFF_WHEN_EMPTY = ("decrypt", "exact", "files", "flatten", "mmproj", "pure", "strict", "tensor_types")
 
 
@@ -36,6 +36,7 @@ class SaveOptions(TypedDict, total=False):
     quality_score: int | None
     files: Mapping[str, Bytes | str | os.PathLike[str]] | None
     quantize: str | None
+    target_size: int | str | None
     tensor_types: Mapping[str, str] | None
     exact: str | Iterable[str] | None
     pure: bool

@@ -82,38 +82,22 @@ def test_a_matrix_knows_its_tensors_in_the_source(torch, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss"])
-def test_replaced_matrices_give_a_second_stream(torch, tmp_path, family):
+def test_changed_matrices_give_a_second_stream_and_can_be_restored(torch, tmp_path, family):
     model, decoder = save_decoder(tmp_path, family), open_decoder(tmp_path)
     plain = changed = decoder.start(TOKENS)
     before = model(torch.from_numpy(TOKENS)).logits
     for index in range(decoder.depth):
         with decoder.layer(index) as layer:
-            halved = {matrix: matrix.weight / 2 for matrix in layer.matrices}
-            plain, changed = layer.run(plain), layer.run(changed, replace=halved)
-            for name in {matrix.name for matrix in halved}:
+            for matrix in layer.matrices:
+                matrix.weight /= 2
+            changed = layer.run(changed)
+            decoder.restore(layer)
+            plain = layer.run(plain)
+            for name in {matrix.name for matrix in layer.matrices}:
                 model.get_parameter(name).div_(2)
     for stream, expected in ((plain, before), (changed, model(torch.from_numpy(TOKENS)).logits)):
         (batch,) = stream.batches
         torch.testing.assert_close(decoder.logits(batch.tokens, batch.hidden()), expected, atol=2e-4, rtol=0)
-
-
-def test_tracing_and_stopping_early(tmp_path):
-    from apr.calibration.layer import Stop
-
-    save_decoder(tmp_path)
-    decoder, seen = open_decoder(tmp_path), []
-
-    def until_output(matrix, _):
-        seen.append(matrix)
-        if "o_proj" in matrix.name:
-            raise Stop
-
-    (batch,) = decoder.start(TOKENS).batches
-    with decoder.layer(0) as layer:
-        groups = [[matrix.name.split(".")[-2][:-5] for matrix in group] for group in layer.trace(batch)]
-        layer.observe(batch, until_output)
-    assert groups == [["q", "k", "v"], ["o"], ["gate", "up"], ["down"]]
-    assert len(seen) == 4
 
 
 def test_only_the_running_layer_is_in_memory(tmp_path):

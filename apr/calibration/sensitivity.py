@@ -1,0 +1,162 @@
+"""How much each tensor's error adds to the KL divergence, from the gradients of a few sequences.
+
+An error E in a matrix adds half the sum over tokens of (g·Ex)², where x is its input, and g the gradient at
+its output for a label that the model itself has drawn. Here each token counts by |g|², and each row by its
+share of all g².
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from apr.calibration.layer import Layer, Matrix
+from apr.calibration.placement import Part
+from apr.calibration.pretrained import translating_errors
+from apr.calibration.products import linear
+from apr.calibration.spill import Spill, Spilled
+from apr.calibration.statistics import Statistics
+from apr.calibration.streams import Batch, Stream
+from apr.calibration.subject import Subject
+from apr.planning.losses import Sensitivity
+from apr.tensors.job import LayerProgress
+
+_MOST_SEQUENCES = 8
+_LABELS = 16  # drawn for each token
+_BLOCK_LENGTH = 256
+
+
+def measure_sensitivities(
+    subject: Subject, names: list[str], report: LayerProgress
+) -> dict[str, Sensitivity]:
+    """Of those of the stored tensors `names` that the model runs."""
+    decoder, tokens = subject.decoder, subject.sequences.tokens
+    streams = [decoder.start(tokens[:: -(-len(tokens) // _MOST_SEQUENCES)], batch_tokens=1)]
+    for stream in subject.run_whole_model(streams[0]):
+        report("Running", stream.layer - 1, decoder.depth)
+        streams.append(stream)
+    gradients, output = _output_gradients(subject, streams.pop())
+
+    found: dict[str, Sensitivity] = {}
+    for done, index in enumerate(reversed(range(decoder.depth))):
+        report("Weighing", done, decoder.depth)
+        stream = streams.pop()
+        with decoder.layer(index) as layer:
+            weighing, spill = _Weighing(layer), Spill()
+            pairs = zip(stream.batches, gradients, strict=True)
+            gradients = [spill.store(weighing.backward(batch, after.load())) for batch, after in pairs]
+            parts = subject.placement.parts(names, layer.matrices)
+            found |= {name: weighing.sensitivity(own) for name, own in parts.items()}
+
+    if subject.output.holder:
+        found[subject.output.holder] = output
+    if name := subject.embedding.holder:
+        pairs = zip(stream.batches, gradients, strict=True)
+        look_up = sum(
+            float((g.load().square().sum(-1) * b.hidden().square().mean(-1)).sum()) for b, g in pairs
+        )
+        scale, importance = found.get(name, Sensitivity(0))
+        found[name] = Sensitivity(scale + look_up, importance)
+    return {name: each for name, each in found.items() if name in names}
+
+
+def _output_gradients(subject: Subject, stream: Stream) -> tuple[list[Spilled], Sensitivity]:
+    """The gradient at the last layer's output for each batch, and the output layer's sensitivity.
+
+    Labels drawn in pairs, with opposite signs, give the logits' gradient its usual covariance. So only
+    their rows of the output matrix are needed.
+    """
+    decoder, spill, gradients = subject.decoder, Spill(), []
+    module = decoder.model.get_output_embeddings()
+    statistics, squares = Statistics(module.weight.shape[1]), torch.zeros(module.weight.shape[1])
+    generator, total = torch.Generator(decoder.device).manual_seed(0), 1e-30
+    for batch in stream.batches:
+        with torch.no_grad():
+            chances = decoder.logits(batch.tokens, batch.hidden()).flatten(0, -2).softmax(-1)
+            labels = chances.multinomial(_LABELS, replacement=True, generator=generator)
+            energy = (1 - chances.square_().sum(-1)).clamp(min=0)
+            del chances
+        rows = decoder.look_up(labels, module.weight)
+        hidden = batch.hidden().requires_grad_()
+        x = decoder.output_inputs(batch.tokens, hidden).flatten(0, -2)
+        x.backward((rows[:, ::2] - rows[:, 1::2]).sum(1) / _LABELS**0.5)
+        gradients.append(spill.store(hidden.grad))
+        statistics.add(x.detach() * energy.sqrt()[:, None])
+        squares += (rows.square().mean(1) * energy[:, None]).sum(0).cpu()
+        total += float(energy.sum())
+    importance = statistics.importance(_BLOCK_LENGTH)
+    return gradients, Sensitivity(float(importance @ squares) / total, _normalized(importance))
+
+
+class _Weighing:
+    """The statistics of one layer's matrices. The experts of a stack share those of their inputs."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        self._inputs = {matrix.name: Statistics(matrix.weight.shape[1]) for matrix in layer.matrices}
+        self._rows = {matrix: torch.zeros(len(matrix.weight)) for matrix in layer.matrices}
+        self._waiting: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self._importance: dict[str, torch.Tensor] = {}
+
+    def backward(self, batch: Batch, gradient: torch.Tensor) -> torch.Tensor:
+        """The gradient at the layer's input, from that at its output."""
+        state = batch.state()
+        hidden = state[0].requires_grad_()
+
+        def multiply(matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
+            return _WatchedProduct.apply(x, matrix, self._add)
+
+        with torch.enable_grad(), translating_errors(f"the gradient of its layer {self._layer.index}"):
+            result = self._layer.forward(batch, state | {0: hidden.clone()}, multiply)[0]
+            (before,) = torch.autograd.grad(result, hidden, gradient)
+        while self._waiting:
+            name, inputs = self._waiting.popitem()
+            self._inputs[name].add(torch.cat(inputs))
+        return before
+
+    def _add(self, matrix: Matrix, x: torch.Tensor, gradient: torch.Tensor) -> None:
+        squares = gradient.square()
+        self._rows[matrix] += squares.sum(0).cpu()
+        self._waiting[matrix.name].append(x * squares.sum(1, keepdim=True).sqrt())
+
+    def sensitivity(self, parts: list[Part]) -> Sensitivity:
+        scale = sum(self._scales(parts))
+        if any(part.transposed for part in parts):
+            return Sensitivity(scale)
+        return Sensitivity(scale, _normalized(self._importance_of(parts[0].matrix)[parts[0].inputs]))
+
+    def _scales(self, parts: list[Part]) -> Iterator[float]:
+        totals: dict[str, float] = defaultdict(float)
+        for matrix, rows in self._rows.items():
+            totals[matrix.name] += float(rows.sum())
+        for part in parts:
+            if total := totals[part.matrix.name]:
+                by_row = (
+                    part.take(part.matrix.weight).square() @ self._importance_of(part.matrix)[part.inputs]
+                )
+                yield float(by_row @ (self._rows[part.matrix][part.outputs] / total))
+
+    def _importance_of(self, matrix: Matrix) -> torch.Tensor:
+        if matrix.name not in self._importance:
+            self._importance[matrix.name] = self._inputs.pop(matrix.name).importance(_BLOCK_LENGTH)
+        return self._importance[matrix.name]
+
+
+class _WatchedProduct(torch.autograd.Function):
+    """A matrix's product, whose backward pass shows its inputs and its gradient to `watch`."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, matrix: Matrix, watch: Callable[..., None]) -> torch.Tensor:
+        context.save_for_backward(x)
+        context.matrix, context.watch = matrix, watch
+        return linear(x.detach(), matrix.weight).clone()  # which is no view, so a bias may be added in place
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        context.watch(context.matrix, context.saved_tensors[0].detach(), gradient)
+        return linear(gradient, context.matrix.weight.T), None, None
+
+
+def _normalized(importance: torch.Tensor) -> Any:
+    return (importance / importance.max()).numpy()

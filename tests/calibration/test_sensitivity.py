@@ -1,0 +1,64 @@
+"""Types chosen by what a text shows of each tensor."""
+
+import numpy as np
+import pytest
+
+import apr
+from tests.calibration.test_encoder import edit_weights
+from tests.decoders import FAMILIES, TEXT, save_decoder
+
+pytestmark = [pytest.mark.models, pytest.mark.usefixtures("torch")]
+
+OPTIONS = {"calibration": [TEXT], "calibration_tokens": 256, "threads": 1, "sync": False}
+
+
+def sensitivities(folder):
+    from apr.calibration.sensitivity import measure_sensitivities
+    from apr.calibration.subject import Subject
+    from apr.formats.opening import open_source
+    from apr.mapping.roles import assign_roles
+    from apr.tensors.job import Job
+    from apr.tensors.options import Access
+
+    source = open_source(folder, Access())
+    subject = Subject(source, assign_roles(source), [TEXT], 256, Job(1))
+    return measure_sensitivities(subject, list(source.tensors), lambda *_: None), subject.sequences.tokens
+
+
+def test_it_predicts_the_divergence_that_noise_causes_in_transformers(torch, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "apr.calibration.statistics.Statistics.importance", lambda self, _: self._upper.diag()
+    )
+    model = save_decoder(tmp_path, num_hidden_layers=2)
+    found, tokens = sensitivities(tmp_path)
+    expected = model(torch.from_numpy(tokens)).logits.log_softmax(-1)
+    assert len(found) == 2 * 7 + 2
+    for name, (scale, _) in found.items():
+        weight, total = model.get_parameter(name), 0
+        original = weight.clone()
+        for _ in range(8):
+            weight.copy_(original + 0.02 * original.std() * torch.randn_like(weight))
+            noisy = model(torch.from_numpy(tokens)).logits.log_softmax(-1)
+            total += float((expected.exp() * (expected - noisy)).sum()) / 8
+        weight.copy_(original)
+        assert total == pytest.approx(scale * 0.02**2 / 2, rel=0.35), name
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_meets_its_size(tmp_path, family):
+    save_decoder(tmp_path / "model", family)
+    whole = apr.convert(tmp_path / "model", tmp_path / "m.apr", quantize="q5_1", pure=True, sync=False).size
+    report = apr.convert(tmp_path / "model", tmp_path / "m.apr", target_size=whole, **OPTIONS)
+    assert 0.99 * whole <= report.size <= whole
+    assert "calibrated on 256 tokens" in report.notes
+
+
+def test_a_layer_that_hardly_matters_gets_the_fewest_bits(tmp_path):
+    save_decoder(model := tmp_path / "model")
+    edit_weights(
+        model, "model.layers.2.mlp.down_proj.weight", lambda values: np.multiply(values, 1e-3, values)
+    )
+    report = apr.convert(model, tmp_path / "m.apr", target_size="9.5bpw", **OPTIONS)
+    sizes = {row.name: 8 * row.nbytes / row.weights for row in report.tensors if "mlp" in row.name}
+    assert {bits for name, bits in sizes.items() if ".2." in name} == {4.5}
+    assert min(bits for name, bits in sizes.items() if ".0." in name) > 5
