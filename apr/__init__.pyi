@@ -15,6 +15,7 @@ from apr.api import load_auto as load_auto
 from apr.api import load_from_bytes as load_from_bytes
 from apr.api import load_mmap as load_mmap
 from apr.api import open as open
+from apr.api import release as release
 from apr.api import save as save
 from apr.api import save_to_bytes as save_to_bytes
 from apr.api import verify as verify

@@ -1,9 +1,10 @@
-"""Saving, loading, opening, inspecting, verifying, converting and measuring."""
+"""Saving, loading, opening, inspecting, verifying, converting, measuring and releasing."""
 
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from typing import Any, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
 
@@ -17,15 +18,19 @@ from apr.errors import ModelTypeError, needs_extra
 from apr.evaluation.result import Evaluation
 from apr.formats.opening import Origin, open_source
 from apr.garbage import without_full_collections
+from apr.security.keys import SigningKey
 from apr.storage.base import Bytes, MemoryStorage
 from apr.storage.sinks import MemorySink
 from apr.tensors.info import ModelInfo
-from apr.tensors.job import Job, Progress
+from apr.tensors.job import Job, Progress, counting_layers
 from apr.tensors.loading import load_all
 from apr.tensors.options import Access, OpenOptions, Path, Readable, SaveOptions
 from apr.tensors.reader import Reader
 from apr.tensors.source import Source
 from apr.tensors.verification import verify_model
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 Value = TypeVar("Value")
 
@@ -237,6 +242,60 @@ def imatrix(
 
         output = ModelOutput(os.fsdecode(destination), "gguf", opened)
         write_imatrix(opened, text, output, calibration_tokens, job)
+
+
+def release(
+    source: Readable | Reader,
+    folder: Path,
+    *,
+    quantize: str | Iterable[str] | None = None,
+    target_size: int | str | Iterable[int | str] | None = None,
+    calibration: Path | Sequence[str] | None = None,
+    calibration_tokens: int | None = None,
+    text: Path | Sequence[str] | None = None,
+    tokens: int | None = None,
+    format: str = "gguf",
+    shard_size: int | str | None = None,
+    sign: SigningKey | Path | None = None,
+    executor: "Executor | None" = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    sync: bool = True,
+) -> list[str]:
+    """Write a file for each recipe and target size, SHA256SUMS and a README.md, and return all their paths.
+
+    With `text`, the README has each file's measured loss. A second call goes on from what is finished.
+    """
+    from apr.conversion.release.making import make_release
+    from apr.conversion.release.settings import Settings
+
+    settings = Settings.of(
+        quantize=quantize,
+        target_size=target_size,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        text=text,
+        tokens=tokens,
+        format=format,
+        shard_size=shard_size,
+        sign=sign,
+        sync=sync,
+    )
+    job = Job(threads, progress)
+    with _opened(source) as opened:
+        outcome = make_release(
+            opened,
+            source if isinstance(source, str) else opened.name,
+            os.fsdecode(folder),
+            settings,
+            job=job,
+            executor=executor,
+            on_step=lambda _: None,
+            on_layer=counting_layers(job),
+        )
+    for warning in outcome.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return outcome.paths
 
 
 def _opened(model: Readable | Reader) -> AbstractContextManager[Source]:

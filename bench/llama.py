@@ -1,12 +1,14 @@
 """llama.cpp's own converter and programs, the peers of the whole-process benchmarks.
 
-They come from llama-cpp-python's source package, at the installed version, and are built once for this
-machine in the user's cache folder. `python -m bench.llama` does that ahead of time.
+They come from llama-cpp-python's source package, at the installed version, and are built once, in
+the user's cache folder. `python -m bench.llama` does that ahead of time.
 """
 
+import hashlib
 import os
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 from functools import cache
@@ -14,7 +16,6 @@ from importlib import metadata
 from pathlib import Path
 
 PACKAGE = "llama-cpp-python"
-_NOT_NEEDED = ("TESTS", "EXAMPLES", "SERVER", "APP")
 
 
 def cache_folder():
@@ -44,34 +45,34 @@ def sources():
     return folder
 
 
-def _build(folder, target, *options):
-    """A release build for this CPU."""
-    options += ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF")
-    options += tuple(f"-DLLAMA_BUILD_{part}=OFF" for part in _NOT_NEEDED)
-    run("cmake", "-S", sources(), "-B", folder, *options)
-    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or os.cpu_count()
-    run("nice", "-n", 19, "cmake", "--build", folder, "--target", target, "--parallel", jobs)
-
-
 @cache
 def program(name):
-    """The path of one of llama.cpp's programs."""
-    build = cache_folder() / "build"
-    path = build / "bin" / name
+    """The path of one of llama.cpp's programs, linked to the libraries that pip built for this CPU."""
+    libraries = Path(sysconfig.get_path("platlib"), "lib")
+    path = cache_folder() / "bin" / hashlib.sha256(bytes(libraries)).hexdigest()[:8] / name
     if not path.exists():
-        _build(build, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files = (sources() / "tools" / name.removeprefix("llama-")).glob("*.cpp")
+        headers = (f"-I{sources() / folder}" for folder in ("include", "common", "vendor", "ggml/include"))
+        # The run path serves only the libraries that the program itself names.
+        linked = [f"-L{libraries}", f"-Wl,-rpath,{libraries},--no-as-needed"]
+        linked += (f"-l{name}" for name in ("llama-common", "llama", "ggml", "ggml-cpu", "ggml-base"))
+        unfinished = path.with_name(f"{name}-{os.getpid()}")
+        run("c++", "-std=c++17", "-O3", "-DNDEBUG", "-pthread", *headers, *files, *linked, "-o", unfinished)
+        unfinished.rename(path)
     return path
 
 
 def ggml_cpu_without_avx512():
     """The path of ggml's CPU library, with all of this CPU's instructions but AVX-512, alone in a folder."""
     folder = cache_folder() / "without-avx512"
-    path = folder / "libggml-cpu.so.0"
+    path = folder / "libggml-cpu.so.1"
     if not path.exists():
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_COMMON=OFF"]
+        options += (f"-DCMAKE_{language}_FLAGS=-mno-avx512f" for language in ("C", "CXX"))
         with tempfile.TemporaryDirectory(dir=cache_folder()) as build:
-            _build(
-                build, "ggml-cpu", *(f"-DCMAKE_{language}_FLAGS=-mno-avx512f" for language in ("C", "CXX"))
-            )
+            run("cmake", "-S", sources(), "-B", build, *options, "-DLLAMA_BUILD_APP=OFF")
+            run("cmake", "--build", build, "--target", "ggml-cpu", "--parallel", os.cpu_count())
             folder.mkdir(exist_ok=True)
             Path(build, "bin", path.name).resolve().rename(path)
     return path

@@ -57,7 +57,8 @@ def measure_sensitivities(
             float((g.load().square().sum(-1) * b.hidden().square().mean(-1)).sum()) for b, g in pairs
         )
         scale, importance = found.get(name, Sensitivity(0))
-        found[name] = Sensitivity(scale + look_up, importance)
+        both = None if importance is None else importance * scale / importance.mean() + look_up
+        found[name] = Sensitivity(scale + look_up, None if both is None else both / both.max())
     return {name: each for name, each in found.items() if name in names}
 
 
@@ -69,7 +70,7 @@ def _output_gradients(subject: Subject, stream: Stream) -> tuple[list[Spilled], 
     """
     decoder, spill, gradients = subject.decoder, Spill(), []
     module = decoder.model.get_output_embeddings()
-    statistics, squares = Statistics(module.weight.shape[1]), torch.zeros(module.weight.shape[1])
+    statistics, squares = Statistics(module.weight.shape[1]), 0.0
     generator, total = torch.Generator(decoder.device).manual_seed(0), 1e-30
     for batch in stream.batches:
         with torch.no_grad():
@@ -83,10 +84,10 @@ def _output_gradients(subject: Subject, stream: Stream) -> tuple[list[Spilled], 
         x.backward((rows[:, ::2] - rows[:, 1::2]).sum(1) / _LABELS**0.5)
         gradients.append(spill.store(hidden.grad))
         statistics.add(x.detach() * energy.sqrt()[:, None])
-        squares += (rows.square().mean(1) * energy[:, None]).sum(0).cpu()
+        squares += float(rows.square().mean((1, 2)) @ energy)
         total += float(energy.sum())
     importance = statistics.importance(_BLOCK_LENGTH)
-    return gradients, Sensitivity(float(importance @ squares) / total, _normalized(importance))
+    return gradients, Sensitivity(float(importance.sum()) * squares / total, _normalized(importance))
 
 
 class _Weighing:
@@ -132,10 +133,9 @@ class _Weighing:
             totals[matrix.name] += float(rows.sum())
         for part in parts:
             if total := totals[part.matrix.name]:
-                by_row = (
-                    part.take(part.matrix.weight).square() @ self._importance_of(part.matrix)[part.inputs]
-                )
-                yield float(by_row @ (self._rows[part.matrix][part.outputs] / total))
+                shares = self._rows[part.matrix][part.outputs] / total
+                mean_square = part.take(part.matrix.weight).square().mean(1) @ shares
+                yield float(mean_square * self._importance_of(part.matrix)[part.inputs].sum())
 
     def _importance_of(self, matrix: Matrix) -> torch.Tensor:
         if matrix.name not in self._importance:

@@ -10,7 +10,9 @@ import click
 from apr.cli.editing import Editing, editing_flags
 from apr.cli.output import printable, say_json
 from apr.cli.reading import EXISTING_FILE, Reading, json_flag, reading_flags
+from apr.constants import GGUF_KEYS_FILE
 from apr.errors import AprError, located
+from apr.formats.gguf.header import read_keys
 from apr.metadata.card import ModelCard
 from apr.metadata.core import Metadata
 from apr.metadata.timestamps import iso_now
@@ -41,6 +43,10 @@ def card(path: str, *, readme: str | None, editing: Editing, reading: Reading, a
     editing.refuse_unless_editing()
     with closing(reading.open(path, needs_key=False)[0]) as source:
         found = source.metadata.model_card
+        if source.format == "gguf":
+            from apr.mapping.provenance import restored_card
+
+            found = restored_card(read_keys(source.files[GGUF_KEYS_FILE]), source)
     if found is None:
         raise AprError(f"{path}: it has no model card; add one with --set README.md")
     if as_json:

@@ -1,15 +1,13 @@
 """apr convert"""
 
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any, cast
+from contextlib import closing, suppress
+from typing import Any, cast
 
 import click
 
-from apr.byte_sizes import format_size
-from apr.cli.output import layer_announcer, progress_bar, say, say_json, say_table, shape_text
+from apr.cli.cluster import connected
+from apr.cli.output import layer_announcer, progress_bar, say_json
 from apr.cli.reading import (
     EXISTING_FILE,
     Reading,
@@ -19,21 +17,16 @@ from apr.cli.reading import (
     read_password,
     reading_flags,
 )
+from apr.cli.reports import report_as_json, show_report
 from apr.cli.settings import parse_setting
 from apr.conversion.convert import convert_source
-from apr.conversion.report import Report, summary
 from apr.conversion.targets import LAYOUTS, format_of
-from apr.errors import AprError, needs_extra
 from apr.planning.policy import Policy
 from apr.storage.staging import is_temporary
 from apr.tensors.options import SaveOptions
 from apr.tensors.shards import ShardName
 
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
 _COMPRESSIONS = ("none", "zstd", "zstd-max", "lz4")
-_CONNECT_SECONDS = 10
 
 
 @click.command(short_help="Quantize, protect or convert a model.")
@@ -164,14 +157,14 @@ def convert(
     with closing(reading.open(source, needs_key=True)[0]) as opened:
         if new_password_file or (encrypt and not recipient):
             options["password"] = _new_password(new_password_file)
-        with _cluster(cluster) as options["executor"], progress_bar("Converting") as options["progress"]:
+        with connected(cluster) as options["executor"], progress_bar("Converting") as options["progress"]:
             report = convert_source(
                 opened, destination, kind, options, dry_run=dry_run, replace=force, on_layer=layer_announcer()
             )
     if as_json:
-        say_json(_as_json(report))
+        say_json(report_as_json(report))
     else:
-        _show(report, dry_run)
+        show_report(report, dry_run=dry_run)
 
 
 def _in_the_way(destination: str, *, sharded: bool) -> str | None:
@@ -214,55 +207,3 @@ def _new_password(path: str | None) -> str:
     if password is None:
         raise ValueError("--encrypt needs a password: use --new-password-file, APR_PASSWORD or a terminal")
     return password
-
-
-@contextmanager
-def _cluster(address: str | None) -> Iterator["Executor | None"]:
-    if address is None:
-        yield None
-        return
-    with needs_extra("cluster", "--cluster"):
-        import distributed
-
-    import logging
-
-    for name in ("distributed", "distributed.client"):  # They would log a traceback beside the message.
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    with distributed.Client(address, timeout=_CONNECT_SECONDS) as client:
-        try:
-            yield client.get_executor(pure=False)
-        except Exception as error:
-            if type(error).__module__.startswith("distributed."):
-                raise ConnectionError(f"the cluster at {address} failed: {error}") from None
-            if client.status != "running" and not isinstance(error, AprError):
-                raise ConnectionError(f"the scheduler at {address} was lost; nothing was written") from None
-            raise
-
-
-def _as_json(report: Report) -> dict[str, Any]:
-    return {field.name: getattr(report, field.name) for field in fields(report)} | {
-        "weights": report.weights,
-        "bits_per_weight": report.bits_per_weight,
-        "fallback_share": report.fallback_share,
-        "tensors": [vars(tensor) for tensor in report.tensors],
-    }
-
-
-def _show(report: Report, dry_run: bool) -> None:
-    if dry_run:
-        rows = (
-            (
-                row.source_dtype,
-                row.dtype,
-                shape_text(row.shape),
-                "alias" if row.alias else format_size(row.nbytes),
-                row.name,
-            )
-            for row in report.tensors
-        )
-        say_table(("From", "To", "Shape", "Size", "Name"), rows, "<<>>")
-        say()
-    for line in summary(report):
-        say(line, hang=16 if line.startswith(" ") else 4)
-    if dry_run:
-        say("Nothing was written." + (f" The output would be {report.size:,} bytes." if report.size else ""))

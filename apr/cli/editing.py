@@ -16,9 +16,11 @@ from apr.container.edit import edit_streamed
 from apr.container.plain import edit_plain
 from apr.errors import UnsupportedError
 from apr.formats.gguf.header import read_keys
+from apr.formats.gguf.values import Keys
 from apr.metadata.core import Metadata, stamped
 from apr.security.keys import SigningKey
 from apr.storage.output import Output
+from apr.tensors.options import Access
 from apr.tensors.source import Source
 
 
@@ -43,12 +45,16 @@ class Editing:
             raise UnsupportedError(f"{path}: only a local file can be changed")
         output = Output.for_edit(path)
         source, access = reading.open(path, needs_key=False)
+        if source.format == "gguf" and (parts := source.envelope.shards):  # The first holds the keys.
+            source.close()
+            output = Output.for_edit(parts[0])
+            source, access = reading.open(parts[0], needs_key=False)
         if source.envelope.locked and source.format == "streamed":
             source.close()
             source, access = reading.open(path, needs_key=True)
         with closing(source):
             metadata = change(source.metadata)
-            notes = _stale_attachment_notes(source, metadata)
+            notes = [] if source.format == "gguf" else _stale_attachment_notes(source, metadata)
         if source.format in ("streamed", "plain"):
             # These must have a date and a writer, and keep the ones that they have.
             complete = stamped(metadata)
@@ -57,12 +63,14 @@ class Editing:
             )
             edit = edit_streamed if source.format == "streamed" else edit_plain
             edit(output, access, metadata=complete, signer=self.signer, drop_signature=self.drop_signature)
-        elif source.format not in ("apr1", "v2"):
+        elif source.format not in ("apr1", "v2", "gguf"):
             raise UnsupportedError(
-                f"{path}: only .apr files can be changed, not {source.format}; convert it first"
+                f"{path}: only .apr and GGUF files can be changed, not {source.format}; convert it first"
             )
         elif self.signer:
             raise ValueError(f"{path}: the {source.format} layout cannot hold a signature")
+        elif source.format == "gguf":
+            _edit_keys(output, access, source.metadata, metadata)
         else:
             from apr.formats.aprender.apr1 import edit_apr1
             from apr.formats.aprender.v2.writing import edit_v2
@@ -78,6 +86,18 @@ class Editing:
             say(f"{path}: changed" + ", and no longer signed" * source.envelope.signed)
         for note in notes:
             say(f"note: {note}")
+
+
+def _edit_keys(output: Output, access: Access, old: Metadata, new: Metadata) -> None:
+    from apr.formats.gguf.edit import edit_gguf
+    from apr.formats.gguf.metadata import with_edit
+    from apr.mapping.provenance import with_card
+
+    def change(keys: Keys) -> Keys:
+        keys, card = with_edit(keys, new), new.model_card
+        return with_card(keys, card) if card and card != old.model_card else keys
+
+    edit_gguf(output, access, change)
 
 
 def _stale_attachment_notes(source: Source, metadata: Metadata) -> list[str]:

@@ -17,7 +17,10 @@ from apr.constants import VERSION
 from apr.errors import UnsupportedError
 
 # Each is the function of that name in apr/cli/<name>.py, imported only when it runs.
-COMMANDS = ("convert", "inspect", "verify", "diff", "eval", "imatrix", "keygen", "sign", "meta", "card")
+COMMANDS = (
+    *("convert", "release", "quantize", "eval", "imatrix"),
+    *("inspect", "verify", "diff", "meta", "card", "keygen", "sign"),
+)
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000

@@ -8,8 +8,9 @@ import click
 from apr.cli.editing import Editing, editing_flags
 from apr.cli.output import say_json
 from apr.cli.reading import Reading, json_flag, reading_flags
-from apr.cli.settings import as_utf8, parse_setting
+from apr.cli.settings import as_utf8, parse_setting, read_setting
 from apr.errors import AprError, FormatError
+from apr.formats.gguf.metadata import FIELDS
 from apr.metadata.core import Metadata
 from apr.metadata.dotted_keys import Place, assign, find
 
@@ -18,6 +19,9 @@ from apr.metadata.dotted_keys import Place, assign, find
 @click.argument("path")
 @click.argument("key", required=False)
 @click.option("--set", "settings", metavar="KEY=JSON", multiple=True, help="Set a key. Repeatable.")
+@click.option(
+    "--set-file", "files", metavar="KEY=PATH", multiple=True, help="Set a key to a file's text. Repeatable."
+)
 @click.option("--unset", "removals", metavar="KEY", multiple=True, help="Remove a key. Repeatable.")
 @editing_flags
 @reading_flags
@@ -27,6 +31,7 @@ def meta(
     key: str | None,
     *,
     settings: tuple[str, ...],
+    files: tuple[str, ...],
     removals: tuple[str, ...],
     editing: Editing,
     reading: Reading,
@@ -38,8 +43,9 @@ def meta(
 
     \b
       apr meta m.apr --set 'model_name="pets"' --set metrics.f1=0.9 --unset old
+      apr meta m.gguf --set-file tokenizer.chat_template=template.jinja
     """
-    if not (settings or removals):
+    if not (settings or files or removals):
         editing.refuse_unless_editing()
         with closing(reading.open(path, needs_key=False)[0]) as source:
             mapping = source.metadata.to_dict()
@@ -48,7 +54,7 @@ def meta(
         return
     if key is not None:
         raise click.UsageError("give a KEY to print, or --set and --unset, not both")
-    values = [parse_setting(setting) for setting in settings]
+    values = [*map(parse_setting, settings), *map(read_setting, files)]
 
     def change(metadata: Metadata) -> Metadata:
         mapping = metadata.to_dict()
@@ -66,7 +72,8 @@ def meta(
 
 
 def _existing(mapping: dict[str, Any], key: str, path: str) -> Place:
-    place = find(mapping, as_utf8(key))
+    field = next((field for field, name in FIELDS.items() if name == key), key)
+    place = find(mapping, as_utf8(key)) or find(mapping, field)
     if place is None:
         raise AprError(f"{path}: its metadata has no key {key!r}")
     return place

@@ -1,11 +1,13 @@
-"""The flag --set KEY=JSON."""
+"""The flags --set KEY=JSON and --set-file KEY=PATH."""
 
+from pathlib import Path
 from typing import Any
 
 import click
 
-from apr.errors import FormatError
+from apr.errors import FormatError, located
 from apr.metadata.values import parse_json
+from apr.text import decode_text
 
 
 def as_utf8(argument: str) -> str:
@@ -21,3 +23,11 @@ def parse_setting(setting: str) -> tuple[str, Any]:
         return key, parse_json(text, f"the value of {key}")
     except FormatError as error:
         raise ValueError(f"""{error}. A string needs quotes, as in --set '{key}="text"'""") from None
+
+
+def read_setting(setting: str) -> tuple[str, str]:
+    key, _, path = setting.partition("=")
+    if not (key and path):
+        raise click.UsageError(f"--set-file takes KEY=PATH, not {setting!r}")
+    with located(path):
+        return as_utf8(key), decode_text(Path(path).read_bytes(), "its text")

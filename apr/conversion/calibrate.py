@@ -45,7 +45,7 @@ def calibrated(
             import tempfile
 
             path = stack.enter_context(tempfile.TemporaryDirectory(prefix="apr-"))
-        yield stack.enter_context(calibrated_together({path: model}, report))[path]
+        yield stack.enter_context(calibrated_together(model, {path: model}, report))[path]
 
 
 def can_round_better(model: Prepared) -> bool:
@@ -56,9 +56,9 @@ def can_round_better(model: Prepared) -> bool:
 
 @contextmanager
 def calibrated_together(
-    models: Mapping[str, Prepared], report: LayerProgress, imatrix: Sink | None = None
+    like: Prepared, models: Mapping[str, Prepared], report: LayerProgress, imatrix: Sink | None = None
 ) -> Iterator[dict[str, Prepared]]:
-    """Models of one mapped source, each under the path of the work folder that holds its blocks.
+    """Models with the mapped source and the text of `like`, each under the path of its work folder.
 
     A folder outlives an interruption or a failure to write, so that the same call can resume.
     The text's importance matrix is written to `imatrix`.
@@ -69,14 +69,13 @@ def calibrated_together(
         from apr.calibration.subject import Subject
         from apr.calibration.work import torch_threads
 
-    first = next(iter(models.values()))
-    job, calibration = first.request.job, first.request.policy.calibration
+    job, calibration = like.request.job, like.request.policy.calibration
     assert calibration
     encoders: dict[str, CalibratedEncoder] = {}
     keep = True
     try:
         with torch_threads(job):
-            subject = Subject(first.unpacked, first.mapped, *calibration, job)
+            subject = Subject(like.unpacked, like.mapped, *calibration, job)
             collector = Collector(subject.decoder) if imatrix else None
             models = _refitted(models, subject, report)
             for path, model in models.items():

@@ -45,7 +45,7 @@ def convert_source(
     model = prepare(request, options, dry_run=dry_run)
     verify_before_signing(request, dry_run)
     with calibrated(model, destination, on_layer or counting_layers(request.job), dry_run=dry_run) as model:
-        size = _write(model.encoded, request, dry_run)
+        size = write_prepared(model, dry_run=dry_run)
     return model.report(size, 0 if dry_run else time.perf_counter() - started)
 
 
@@ -90,7 +90,8 @@ def verify_before_signing(request: Request, dry_run: bool) -> None:
         request.source.verify(Job(request.job.threads))
 
 
-def _write(source: Source, request: Request, dry_run: bool) -> int | None:
-    target = request.target
+def write_prepared(model: Prepared, *, dry_run: bool) -> int | None:
+    """The output's size."""
+    source, request, target = model.encoded, model.request, model.request.target
     with located(target.destination_name, only=LimitError):
         return target.size(source) if dry_run else target.write(source, request.output, request.job)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from apr.dtypes import DTYPES
 from apr.errors import some_of
-from apr.planning.plan import Check, Plan
+from apr.planning.plan import Check, Choice, Plan
+from apr.tensors.data import Data
 from apr.tensors.finite import checked_finite
 from apr.tensors.recoded import recoded
 from apr.tensors.source import Source, Tensor
@@ -27,10 +28,16 @@ def encode(source: Source, plan: Plan, importance: "Importance | None") -> Sourc
             weights = None if flattened else importance.vectors.get(name)
             if weights is None:
                 unweighted.append(name)
-        tensors[name] = recoded(tensor, choice.dtype, place, weights)
-        if choice.check is not Check.NOTHING:
-            tensors[name] = checked_finite(tensors[name], place, allow_infinity=choice.check is Check.NAN)
+        tensors[name] = encode_tensor(tensor, choice, place, weights)
     source = replace(source, tensors=tensors).noting(*(importance.notes if importance else ()))
     if unweighted:
         return source.noting(f"the importance matrix has no entry for {some_of(unweighted)}")
     return source
+
+
+def encode_tensor(tensor: Tensor, choice: Choice, place: str, importance: Data | None = None) -> Tensor:
+    """`place` starts error messages."""
+    encoded = recoded(tensor, choice.dtype, place, importance)
+    if choice.check is Check.NOTHING:
+        return encoded
+    return checked_finite(encoded, place, allow_infinity=choice.check is Check.NAN)

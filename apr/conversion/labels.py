@@ -9,11 +9,12 @@ from apr.constants import GGUF_KEYS_FILE
 from apr.conversion.config_dtype import with_cast_dtype
 from apr.dtypes import DTYPES, GGML_TYPES
 from apr.planning.policy import Policy
-from apr.planning.recipes import RECIPES
+from apr.planning.recipes import RECIPES, Recipe
 from apr.tensors.source import Source, Tensor
 from apr.tensors.target import Naming
 
 if TYPE_CHECKING:
+    from apr.formats.gguf.values import Keys
     from apr.planning.importance import Importance
 
 _QUANTIZATION_VERSION = 2
@@ -55,6 +56,14 @@ def label_calibration(source: Source, naming: Naming, tokens: int, sha256: str =
     return replace(source, files={GGUF_KEYS_FILE: KeysFile(read_keys(source.files[GGUF_KEYS_FILE]) | record)})
 
 
+def type_keys(recipe: Recipe | None) -> "Keys":
+    """The GGUF keys that name a file's mix of types."""
+    from apr.formats.gguf.values import Kind, typed
+
+    keys = {"general.quantization_version": typed(Kind.U32, _QUANTIZATION_VERSION)}
+    return keys | ({"general.file_type": typed(Kind.U32, recipe.file_type)} if recipe else {})
+
+
 def _changes_blocks(after: Source, before: Source) -> bool:
     changes = ((before.tensors[name].dtype, tensor.dtype) for name, tensor in after.tensors.items())
     return any(old != new and DTYPES[old].quantized for old, new in changes)
@@ -62,16 +71,13 @@ def _changes_blocks(after: Source, before: Source) -> bool:
 
 def _relabelled(source: Source, policy: Policy, importance: "Importance | None") -> Source:
     from apr.formats.gguf.header import KeysFile, read_keys
-    from apr.formats.gguf.values import Kind, typed
 
     old = read_keys(source.files[GGUF_KEYS_FILE])
     stale = ("quantize.imatrix.", *(key for key in _CALIBRATION_KEYS if key not in source.metadata.custom))
     keys = {name: value for name, value in old.items() if not name.startswith(stale)}
     if "general.architecture" in keys or any(GGML_TYPES[t.dtype].quantized for t in source.tensors.values()):
-        keys["general.quantization_version"] = typed(Kind.U32, _QUANTIZATION_VERSION)
         named = None if policy.target_size else policy.recipe
-        if recipe := named or RECIPES.get(_nearest_recipe(source.tensors)):
-            keys["general.file_type"] = typed(Kind.U32, recipe.file_type)
+        keys |= type_keys(named or RECIPES.get(_nearest_recipe(source.tensors)))
     keys |= importance.keys if importance else {}
     keys |= {name: value for name, value in old.items() if name in policy.own_keys}
     return replace(source, files={GGUF_KEYS_FILE: KeysFile(keys)})

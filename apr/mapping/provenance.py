@@ -54,6 +54,18 @@ def provenance_keys(source: Source, files: Files, tensors: Mapping[str, Tensor],
     for key in _PARENTS:
         if len(_listed(_first(front_matter, _PARENTS[key]))) > _MOST_PARENTS:
             notes.append(f"{_PREFIX}{key} lists only the first {_MOST_PARENTS:,} that the card names")
+    return _as_keys(values)
+
+
+def with_card(keys: Keys, card: ModelCard) -> Keys:
+    """The keys with a new card's licence, tags, languages, base models and data sets in place of theirs."""
+    stale = tuple(_PREFIX + key for key in ("license", *_PARENTS, *_LISTS))
+    values = _values(_front_matter(card, b""), [], {})
+    del values["size_label"]
+    return {name: value for name, value in keys.items() if not name.startswith(stale)} | _as_keys(values)
+
+
+def _as_keys(values: Mapping[str, Any]) -> Keys:
     return {
         _PREFIX + key: typed(Kind.U32 if isinstance(value, int) else Kind.STRING, value)
         for key, value in values.items()

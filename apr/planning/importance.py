@@ -3,7 +3,7 @@
 import math
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from apr.errors import FormatError, located, some_of
@@ -25,23 +25,24 @@ class Importance(NamedTuple):
     keys: Keys  # with which llama-quantize records the matrix that it used
 
 
-def read_importance(path: str, source: Source) -> Importance:
+def read_importance(path: str, source: Source, entry_name: Callable[[str], str | None] = str) -> Importance:
     vectors, unreached = {}, []
     with located(path):
         imatrix = read_imatrix(LocalFile(path, mmap=False, held=False))
+        entries = {new: entry for name, entry in imatrix.entries.items() if (new := entry_name(name))}
         for name, tensor in source.tensors.items():
-            counterpart = Counterpart(name) if name in imatrix.entries else tensor.counterpart
+            counterpart = Counterpart(name) if name in entries else tensor.counterpart
             # The entry of a transposed weight is for its rows, and blocks do not run that way.
-            if counterpart is None or counterpart.transposed or counterpart.name not in imatrix.entries:
+            if counterpart is None or counterpart.transposed or counterpart.name not in entries:
                 continue
             with located(f"entry {counterpart.name!r}"):
-                means = _fitted(imatrix.entries[counterpart.name], name, tensor, counterpart.expert)
+                means = _fitted(entries[counterpart.name], name, tensor, counterpart.expert)
             if means is not None:
                 # A stack's vectors stay in the file: a large mixture of experts has gigabytes of them.
                 vectors[name] = in_memory(means.read()) if means.size == means.group else means
                 unreached += [name] * means.unreached
         if not vectors:
-            raise FormatError(_why_nothing_matches(source, list(imatrix.entries)))
+            raise FormatError(_why_nothing_matches(source, list(entries or imatrix.entries)))
     notes = []
     if unreached:
         notes.append(
@@ -50,7 +51,7 @@ def read_importance(path: str, source: Source) -> Importance:
         )
     keys = {
         "file": typed(Kind.STRING, os.fsencode(os.path.basename(path)).decode(errors="replace")),
-        "entries_count": typed(Kind.U32, len(imatrix.entries)),
+        "entries_count": typed(Kind.U32, len(entries)),
     }
     if imatrix.dataset is not None:
         keys["dataset"] = typed(Kind.STRING, imatrix.dataset)

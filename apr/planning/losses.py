@@ -39,7 +39,7 @@ Floats = NDArray[np.float32]
 
 
 class Sensitivity(NamedTuple):
-    """A tensor's loss is `scale` times its squared error over its squared weights, both by `importance`."""
+    """A tensor's loss is `scale` times its mean squared error, by `importance`, over its mean squared weight."""
 
     scale: float
     importance: Floats | None = None  # for each column, or for each column of each matrix of a stack
@@ -91,7 +91,7 @@ def estimate_losses(
         tensor, (scale, importance) = source.tensors[name], sensitivities[name]
         place, columns = f"{source.name}: tensor {name!r}", row_length(tensor, flatten=flatten)
         runs = _sample(tensor, columns, importance if columns == tensor.shape[-1] else None, place)
-        energy = sum(_weighted_energy(rows, weights) for rows, weights in runs) or 1
+        energy = sum(_weighted_energy(rows, None) for rows, _ in runs) or 1
         found = []
         for dtype in (DTYPES[each] for each in candidates[name]):
             error = 0 if dtype.name == tensor.dtype else sum(_error(*run, dtype) for run in runs)
@@ -136,4 +136,4 @@ def _error(rows: Floats, importance: Floats | None, dtype: DType) -> float:
 
 def _weighted_energy(rows: Floats, importance: Floats | None) -> float:
     by_column = np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
-    return float((by_column if importance is None else by_column * importance).sum())
+    return float(np.average(by_column, weights=importance))

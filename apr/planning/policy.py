@@ -1,7 +1,7 @@
 """The options that decide the tensors' types, checked once."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,6 +39,7 @@ class Policy:
     calibration: Calibration | None
     own_keys: frozenset[str]  # those that the caller sets, so a recipe's labels do not replace them
     by_role: bool  # or else the recipe's main type is for every matrix
+    entry_name: Callable[[str], str | None] = str  # renames the importance matrix's entries, or drops them
 
     @classmethod
     def of(cls, options: SaveOptions, *, by_role: bool = True) -> "Policy":
@@ -106,7 +107,7 @@ class Policy:
             return None
         from apr.planning.importance import read_importance
 
-        return read_importance(os.fspath(self.imatrix), source)
+        return read_importance(os.fspath(self.imatrix), source, self.entry_name)
 
 
 def _target_size(options: SaveOptions) -> TargetSize | None:
@@ -132,10 +133,10 @@ def _calibration(options: SaveOptions) -> Calibration | None:
 
 def parse_overrides(options: SaveOptions) -> dict[str, str]:
     """`tensor_types`, with each type under its proper name."""
-    return {glob: _override(name) for glob, name in mapping_option(options, "tensor_types").items()}
+    return {glob: override_type(name) for glob, name in mapping_option(options, "tensor_types").items()}
 
 
-def _override(name: str) -> str:
+def override_type(name: str) -> str:
     if isinstance(name, str) and name.lower() == KEEP:
         return KEEP
     dtype = find_dtype(str(name))

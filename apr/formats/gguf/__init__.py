@@ -1,9 +1,12 @@
 """llama.cpp's GGUF files, versions 2 and 3, as a source."""
 
+from dataclasses import replace
+
 from apr.constants import GGUF_KEYS_FILE
 from apr.formats.gguf.header import KeysFile, read_contents
 from apr.formats.gguf.metadata import metadata_of
 from apr.formats.gguf.split import join_splits
+from apr.formats.gguf.values import Keys
 from apr.storage.base import Storage
 from apr.tensors.info import Envelope
 from apr.tensors.options import Access
@@ -30,3 +33,8 @@ def open_gguf(storage: Storage, access: Access) -> Source:
         envelope=Envelope(shards=tuple(part.name for part in storages) if len(storages) > 1 else ()),
         storages=storages,
     )
+
+
+def with_keys(source: Source, keys: Keys) -> Source:
+    """An opened GGUF model, as if its file had these keys."""
+    return replace(source, files={GGUF_KEYS_FILE: KeysFile(keys)}, metadata=metadata_of(keys))

@@ -15,7 +15,8 @@ RETYPED = "apr.retyped"
 """In `custom`, says that the tensors no longer have the types that the attached keys describe."""
 
 _REST = "apr.metadata"  # as JSON, whatever GGUF has no type for
-_FIELDS = {"model_name": "general.name", "description": "general.description"}
+_TOKENS = "tokenizer.ggml.tokens"
+FIELDS = {"model_name": "general.name", "description": "general.description"}
 # What goes in `custom` must fit in an .apr file's metadata, where a number may take over twice the bytes.
 _LARGEST_ARRAY, _LARGEST_TEXT, _ROOM = 32 * KIB, MIB, 4 * MIB
 
@@ -30,7 +31,7 @@ def metadata_of(keys: Keys) -> Metadata:
         if bytes not in map(type, value if isinstance(value, list) else [value]):
             shown[name] = value
     shown |= metadata.custom
-    fields = {field: shown.pop(name) for field, name in _FIELDS.items() if isinstance(shown.get(name), str)}
+    fields = {field: shown.pop(name) for field, name in FIELDS.items() if isinstance(shown.get(name), str)}
     return replace(metadata, custom=shown, **fields)
 
 
@@ -72,7 +73,7 @@ def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
     rest.pop("aprender_version", None)
     if rest.get("model_card", {}).get("created_at") == as_iso(rest.pop("created_at", "")) != "":
         rest["model_card"]["created_at"] = ""
-    values = {name: rest.pop(field) for field, name in _FIELDS.items() if field in rest} | rest.pop(
+    values = {name: rest.pop(field) for field, name in FIELDS.items() if field in rest} | rest.pop(
         "custom", {}
     )
     values.pop(RETYPED, None)
@@ -88,6 +89,7 @@ def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
         new = inferred(value, old)
         if old and value is not None and name.partition(".")[0] in (architecture, "tokenizer") and runs:
             _check_same_kind(name, old, new, value)
+        _check_token(name, value, keys)
         if _can_be_key(name) and new:
             result[name] = new
         else:
@@ -103,6 +105,33 @@ def with_metadata(keys: Keys, metadata: Metadata) -> Keys:
         result[_REST] = typed(Kind.STRING, json.dumps(rest, ensure_ascii=False, sort_keys=True))
         _check_rest(result)
     return result
+
+
+def with_edit(keys: Keys, metadata: Metadata) -> Keys:
+    """The keys of a file whose metadata is replaced, so that what the new one lacks goes."""
+    gone = _shown(metadata_of(keys)) - _shown(metadata)
+    if "general.architecture" in gone:
+        raise FormatError("llama.cpp cannot load a file without general.architecture")
+    return with_metadata({name: value for name, value in keys.items() if name not in gone}, metadata)
+
+
+def _shown(metadata: Metadata) -> set[str]:
+    return {*metadata.custom, *(name for field, name in FIELDS.items() if getattr(metadata, field))}
+
+
+def _check_token(name: str, value: object, keys: Keys) -> None:
+    """llama.cpp would ignore a special token that is out of range, with only a line in its log."""
+    count = keys[_TOKENS].length if _TOKENS in keys else None
+    is_token = name.startswith("tokenizer.ggml.") and name.endswith("_token_id")
+    if (
+        is_token
+        and count
+        and value is not None
+        and not (type(value) in (int, float) and value in range(count))
+    ):
+        raise FormatError(
+            f"the key {name!r} must be a token's number, from 0 to {count - 1:,}, not {value!r:.60}"
+        )
 
 
 def _check_same_kind(name: str, old: Value, new: Value | None, value: object) -> None:

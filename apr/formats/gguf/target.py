@@ -12,7 +12,7 @@ from apr.formats.gguf.writing import write_files
 from apr.storage.output import Output
 from apr.storage.sinks import Destination
 from apr.tensors.job import Job
-from apr.tensors.options import KEEP
+from apr.tensors.options import KEEP, WriteOptions
 from apr.tensors.source import Source, Tensor
 from apr.tensors.target import FlatTarget, Naming, Part, Storable, size_of
 
@@ -73,3 +73,14 @@ class GgufTarget(FlatTarget):
     def write(self, source: Source, destination: Destination, job: Job) -> int:
         assert isinstance(destination, Output)
         return write_files(self.files(source), source, destination, job, self.options)
+
+
+class DividedTarget(GgufTarget):
+    """Parts that hold the tensors of the given names. Even a single one is named as a part."""
+
+    def __init__(self, options: WriteOptions, destination_name: str, names: Sequence[Sequence[str]]) -> None:
+        super().__init__(options, destination_name)
+        self._names = names
+
+    def division(self, source: Source) -> Sequence[Mapping[str, Tensor]]:
+        return [{name: source.tensors[name] for name in part} for part in self._names]

@@ -1,0 +1,158 @@
+"""apr quantize"""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from apr.cli.output import progress_bar
+from apr.cli.reading import EXISTING_FILE
+from apr.cli.reports import show_report
+from apr.cli.settings import as_utf8
+from apr.conversion.llama_quantize import Flags, quantize_gguf
+from apr.errors import located
+from apr.formats.gguf.values import Kind, Value, typed
+from apr.formats.opening import open_source
+from apr.planning.policy import override_type
+from apr.planning.recipes import COPY, RECIPES, find_recipe
+from apr.tensors.options import Access, SaveOptions
+from apr.text import decode_text
+
+_NAMES = {*RECIPES, "Q3_K", "Q4_K", "Q5_K", COPY}
+# llama-quantize lists these aliases first, so they name its default output.
+_BY_NUMBER = {str(recipe.file_type): name.replace("_K_M", "_K") for name, recipe in reversed(RECIPES.items())}
+_PARSERS: dict[str, tuple[Kind, Any]] = {
+    "int": (Kind.U32, int),
+    "float": (Kind.F32, float),
+    "bool": (Kind.BOOL, {"true": True, "false": False}.__getitem__),
+    "str": (Kind.STRING, str),
+}
+
+
+class _InOrder(click.Command):
+    """The first pattern that matches wins, so the order of the two flags that give patterns matters."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["flags"] = [parameter.name for parameter in self.make_parser(ctx).parse_args([*args])[2]]
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_InOrder, short_help="Quantize a GGUF file, with llama-quantize's command line.")
+@click.argument("source", metavar="IN.gguf")
+@click.argument("rest", metavar="[OUT.gguf] TYPE [THREADS]", nargs=-1, required=True)
+@click.option("--allow-requantize", is_flag=True, help="Quantize tensors that are already quantized.")
+@click.option("--leave-output-tensor", is_flag=True, help="Keep output.weight as it is.")
+@click.option("--pure", is_flag=True, help="One type for every eligible tensor, with no mix.")
+@click.option("--imatrix", metavar="FILE", type=EXISTING_FILE, help="An importance matrix.")
+@click.option(
+    "--include-weights", metavar="TEXT", multiple=True, help="Use it only for names with this text."
+)
+@click.option("--exclude-weights", metavar="TEXT", multiple=True, help="Use it only for names without it.")
+@click.option("--output-tensor-type", metavar="T", help="The output layer's type.")
+@click.option("--token-embedding-type", metavar="T", help="The token embedding's type.")
+@click.option("--tensor-type", metavar="REGEX=T", multiple=True, help="A type for some tensors. Repeatable.")
+@click.option(
+    "--tensor-type-file", metavar="FILE", multiple=True, type=EXISTING_FILE, help="A file of those pairs."
+)
+@click.option("--prune-layers", metavar="L0,L1", multiple=True, help="Remove these layers.")
+@click.option("--keep-split", is_flag=True, help="Write the same parts as IN has.")
+@click.option("--override-kv", metavar="KEY=T:VALUE", multiple=True, help="T is int, float, bool or str.")
+@click.option("--dry-run", is_flag=True, help="Show each tensor's type and the size; write nothing.")
+@click.option(
+    "--max-buffer-size",
+    metavar="MiB",
+    type=click.IntRange(1),
+    expose_value=False,
+    help="Has no effect: apr holds only a few MiB of a tensor at a time.",
+)
+def quantize(
+    source: str,
+    rest: tuple[str, ...],
+    *,
+    tensor_type: tuple[str, ...],
+    tensor_type_file: tuple[str, ...],
+    prune_layers: tuple[str, ...],
+    override_kv: tuple[str, ...],
+    **same_name: Any,
+) -> None:
+    """Quantize a GGUF file as llama-quantize does: the same types and keys, sooner.
+
+    TYPE is a name, such as Q4_K_M or COPY, or llama-quantize's number for it. OUT is replaced if it exists.
+    By default it is ggml-model-TYPE.gguf, beside IN.
+    """
+    destination, name, threads = _positional(source, rest)
+    if same_name["include_weights"] and same_name["exclude_weights"]:
+        raise click.UsageError("--include-weights and --exclude-weights cannot be used together")
+    for flag in ("output_tensor_type", "token_embedding_type"):
+        same_name[flag] = None if same_name[flag] is None else override_type(same_name[flag])
+    pairs = {
+        "tensor_type": ([pair] for pair in tensor_type),
+        "tensor_type_file": map(_words, tensor_type_file),
+    }
+    order = (flag for flag in click.get_current_context().meta["flags"] if flag in pairs)
+    flags = Flags(
+        recipe=find_recipe(name),
+        tensor_types=[_tensor_type(pair) for flag in order for pair in next(pairs[flag])],
+        prune_layers=_layers(prune_layers),
+        override_kv=dict(map(_override, override_kv)),
+        **same_name,
+    )
+    with closing(open_source(source, Access())) as opened, progress_bar("Quantizing") as progress:
+        is_input = os.path.exists(destination) and any(
+            os.path.samefile(destination, file.path) for file in opened.local_files()
+        )
+        if is_input and not flags.dry_run:
+            raise ValueError(f"{destination} is the input; give the output another name")
+        options: SaveOptions = {"threads": threads, "progress": progress}
+        report = quantize_gguf(opened, destination, flags, options)
+    show_report(report, dry_run=flags.dry_run)
+
+
+def _positional(source: str, rest: Sequence[str]) -> tuple[str, str, int | None]:
+    """The output's path, the type's name and the number of threads."""
+    names = [_BY_NUMBER.get(word, word.upper()) for word in rest]
+    at = 0 if names[0] in _NAMES else 1
+    if at == len(rest) or names[at] not in _NAMES:
+        types = ", ".join((*RECIPES, COPY))
+        raise click.UsageError(f"found no TYPE in {' '.join(rest[:2])!r}; the types are {types}")
+    if len(rest) > at + 2 or not all(word.isdecimal() for word in rest[at + 1 :]):
+        raise click.UsageError(f"only a number of threads may follow TYPE, not {' '.join(rest[at + 1 :])!r}")
+    destination = rest[0] if at else os.path.join(os.path.dirname(source), f"ggml-model-{names[0]}.gguf")
+    return destination, names[at], (int(rest[at + 1]) or None) if rest[at + 1 :] else None
+
+
+def _words(path: str) -> list[str]:
+    with located(path):
+        return decode_text(Path(path).read_bytes(), "the list of types").split()
+
+
+def _tensor_type(pair: str) -> tuple[re.Pattern[str], str]:
+    pattern, _, dtype = pair.rpartition("=")
+    if not pattern:
+        raise ValueError(f"a tensor's type is given as REGEX=TYPE, such as attn_q=q8_0, not {pair!r}")
+    try:
+        return re.compile(pattern.lower()), override_type(dtype)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is no regular expression: {error}") from None
+
+
+def _layers(flags: Sequence[str]) -> frozenset[int]:
+    words = [word.strip() for flag in flags for word in flag.split(",")]
+    if not all(word.isdecimal() for word in words):
+        raise ValueError(f"--prune-layers takes numbers, such as 20,21, not {','.join(flags)!r}")
+    return frozenset(map(int, words))
+
+
+def _override(flag: str) -> tuple[str, Value]:
+    match = re.fullmatch(r"([^=]{1,127})=(int|float|bool|str):(.*)", as_utf8(flag), re.DOTALL)
+    if match is None:
+        raise ValueError(f"--override-kv takes KEY=TYPE:VALUE, with int, float, bool or str, not {flag!r}")
+    kind, parse = _PARSERS[match[2]]
+    try:
+        return match[1], typed(kind, parse(match[3]))
+    except (KeyError, ValueError):
+        raise ValueError(f"--override-kv {flag}: the value is no {kind.name.lower()}") from None

@@ -1,0 +1,89 @@
+"""apr release"""
+
+from contextlib import closing
+from typing import Any
+
+import click
+
+from apr.cli.cluster import connected
+from apr.cli.output import layer_announcer, progress_bar, say, say_json, say_table
+from apr.cli.reading import EXISTING_FILE, Reading, json_flag, reading_flags
+from apr.conversion.release.card import figures
+from apr.conversion.release.making import Outcome, make_release
+from apr.conversion.release.settings import FORMATS, Settings
+from apr.tensors.job import Job
+
+_COUNT = click.IntRange(1)
+
+
+@click.command(short_help="Make many files of one model, with checksums and a card for the Hub.")
+@click.argument("source", metavar="SRC")
+@click.argument("folder", metavar="DIR")
+@click.option("-q", "--quantize", metavar="TYPES", multiple=True, help="Recipes, such as q8_0,q4_k_m,iq3_m.")
+@click.option("--target-size", metavar="SIZE", multiple=True, help="Such as 200MB or 3.5bpw. Repeatable.")
+@click.option(
+    "--calibrate", "calibration", metavar="TEXT", type=EXISTING_FILE, help="Round better, on this text."
+)
+@click.option(
+    "--calibration-tokens", metavar="N", type=_COUNT, help="Use at most this many; by default 32768."
+)
+@click.option(
+    "--text", metavar="TEXT", type=EXISTING_FILE, help="Measure each file's loss on this other text."
+)
+@click.option("--tokens", metavar="N", type=_COUNT, help="Read at most this many of it; by default 32768.")
+@click.option("--format", type=click.Choice(FORMATS, False), default="gguf", help="By default gguf.")
+@click.option("--shard-size", metavar="SIZE", help="Split the files that are larger than this, such as 48GB.")
+@click.option("--sign", metavar="KEY", type=EXISTING_FILE, help="Sign .apr files with this private key.")
+@click.option("--cluster", metavar="ADDRESS", help="Have a Dask cluster encode and write the files.")
+@click.option("--threads", metavar="N", type=_COUNT, help="By default, one for each usable CPU.")
+@click.option("--no-sync", is_flag=True, help="Do not wait until the files are on the disk.")
+@reading_flags
+@json_flag
+def release(
+    source: str,
+    folder: str,
+    *,
+    reading: Reading,
+    cluster: str | None,
+    threads: int | None,
+    no_sync: bool,
+    as_json: bool,
+    **same_name: Any,
+) -> None:
+    """Write SRC into DIR in each recipe and size, with SHA256SUMS and a README.md for the Hub.
+
+    The files share their work. After a stop, the same command goes on from what is finished.
+
+    \b
+      apr release hf://ibm-granite/granite-4.0-350m out -q q8_0,q4_k_m --target-size 200MB
+    """
+    settings = Settings.of(sync=not no_sync, **same_name)
+    with (
+        closing(reading.open(source, needs_key=True)[0]) as opened,
+        connected(cluster) as executor,
+        progress_bar("Working", in_bytes=False) as progress,
+    ):
+        outcome = make_release(
+            opened,
+            source,
+            folder,
+            settings,
+            job=Job(threads, progress),
+            executor=executor,
+            on_step=lambda step: say(step, error=True),
+            on_layer=layer_announcer(),
+        )
+    if as_json:
+        say_json({"files": outcome.paths, "notes": outcome.notes, "warnings": outcome.warnings})
+    else:
+        _show(folder, outcome)
+
+
+def _show(folder: str, outcome: Outcome) -> None:
+    rows = [[*figures(entry, "+/-"), next(iter(entry.files))] for entry in outcome.models.values()]
+    titles = ["Size", "Bits", "Mean KL", "Same top", "Perplexity"][: len(rows[0]) - 1]
+    say_table([*titles, "File"], rows, ">" * len(titles))
+    say(f"{folder}: {len(outcome.paths)} files")
+    for kind, lines in (("note", outcome.notes), ("warning", outcome.warnings)):
+        for line in lines:
+            say(f"{kind}: {line}")

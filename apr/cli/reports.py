@@ -1,0 +1,37 @@
+"""Printing a conversion's report."""
+
+from dataclasses import fields
+from typing import Any
+
+from apr.byte_sizes import format_size
+from apr.cli.output import say, say_table, shape_text
+from apr.conversion.report import Report, summary
+
+
+def report_as_json(report: Report) -> dict[str, Any]:
+    return {field.name: getattr(report, field.name) for field in fields(report)} | {
+        "weights": report.weights,
+        "bits_per_weight": report.bits_per_weight,
+        "fallback_share": report.fallback_share,
+        "tensors": [vars(tensor) for tensor in report.tensors],
+    }
+
+
+def show_report(report: Report, *, dry_run: bool) -> None:
+    if dry_run:
+        rows = (
+            (
+                row.source_dtype,
+                row.dtype,
+                shape_text(row.shape),
+                "alias" if row.alias else format_size(row.nbytes),
+                row.name,
+            )
+            for row in report.tensors
+        )
+        say_table(("From", "To", "Shape", "Size", "Name"), rows, "<<>>")
+        say()
+    for line in summary(report):
+        say(line, hang=16 if line.startswith(" ") else 4)
+    if dry_run:
+        say("Nothing was written." + (f" The output would be {report.size:,} bytes." if report.size else ""))

@@ -1,0 +1,146 @@
+"""llama-quantize's options, in the terms of a conversion."""
+
+import glob
+import re
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from apr.constants import GGUF_KEYS_FILE
+from apr.conversion.convert import prepare, write_prepared
+from apr.conversion.labels import type_keys
+from apr.conversion.prepared import Prepared
+from apr.conversion.report import Report
+from apr.conversion.request import check_request
+from apr.dtypes import DTYPES
+from apr.errors import QuantizationError, UnsupportedError, some_of
+from apr.formats.gguf import with_keys
+from apr.formats.gguf.header import KeysFile, read_contents, read_keys
+from apr.formats.gguf.target import DividedTarget
+from apr.formats.gguf.values import Keys, Kind, lookup, typed
+from apr.mapping.roles import assign_roles
+from apr.planning.policy import Policy
+from apr.planning.recipes import Recipe
+from apr.storage.watch import watching
+from apr.tensors.options import KEEP, SaveOptions
+from apr.tensors.roles import Role
+from apr.tensors.source import Source
+
+_IN_LAYER = re.compile(r"(.*?blk\.)(\d+)(\..*)")
+_PER_LAYER_EMBEDDING = "per_layer_token_embd.weight"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    recipe: Recipe | None  # None for COPY
+    allow_requantize: bool
+    leave_output_tensor: bool
+    pure: bool
+    imatrix: str | None
+    include_weights: Sequence[str]
+    exclude_weights: Sequence[str]
+    output_tensor_type: str | None
+    token_embedding_type: str | None
+    tensor_types: Sequence[tuple[re.Pattern[str], str]]
+    prune_layers: frozenset[int]
+    keep_split: bool
+    override_kv: Keys
+    dry_run: bool
+
+    def renamed(self, name: str) -> str | None:
+        """A tensor's name once the layers are pruned, or None if it goes."""
+        if (match := _IN_LAYER.fullmatch(name)) is None:
+            return name
+        layer = int(match[2])
+        earlier = sum(pruned < layer for pruned in self.prune_layers)
+        return None if layer in self.prune_layers else f"{match[1]}{layer - earlier}{match[3]}"
+
+    def entry_name(self, name: str) -> str | None:
+        """The tensor that an entry of the importance matrix is for, or None to drop the entry."""
+        included = any(part in name for part in self.include_weights or [""])
+        if not included or any(part in name for part in self.exclude_weights):
+            return None
+        return self.renamed(name) or f"pruned.{name}"  # It still counts among the entries.
+
+
+@watching()
+def quantize_gguf(source: Source, destination: str, flags: Flags, options: SaveOptions) -> Report:
+    started = time.perf_counter()
+    if source.format != "gguf":
+        raise UnsupportedError(f"{source.name}: it is not a GGUF file; 'apr convert' takes any model")
+    keys = read_keys(source.files[GGUF_KEYS_FILE]) | flags.override_kv
+    last_keys = type_keys(flags.recipe) | flags.override_kv | _keys_after_pruning(keys, flags.prune_layers)
+    tensors = {new: tensor for name, tensor in source.tensors.items() if (new := flags.renamed(name))}
+    # As in llama-quantize, a recipe's rules see the number of layers from before pruning.
+    source = replace(with_keys(source, keys), tensors=tensors)
+    if flags.recipe:
+        options = options | {"quantize": flags.recipe.name, "pure": flags.pure, "imatrix": flags.imatrix}
+        options["tensor_types"] = {glob.escape(name): dtype for name, dtype in _own_types(source, flags)}
+    policy = replace(Policy.of(options), entry_name=flags.entry_name)
+    request = check_request(source, destination, "gguf", options, policy, replace=True)
+    if flags.keep_split:
+        parts = [map(flags.renamed, read_contents(storage).tensors) for storage in source.storages]
+        names = [list(filter(None, part)) for part in parts]
+        request = replace(request, target=DividedTarget(request.target.options, destination, names))
+
+    model = prepare(request, options, dry_run=flags.dry_run)
+    if not (flags.allow_requantize or flags.dry_run):
+        _refuse_requantizing(model)
+    keys_file = KeysFile(read_keys(model.encoded.files[GGUF_KEYS_FILE]) | last_keys)
+    encoded = replace(model.encoded, files={GGUF_KEYS_FILE: keys_file})
+    model = model._replace(encoded=encoded, warnings=[*model.warnings, *_unused_patterns(source, flags)])
+    size = write_prepared(model, dry_run=flags.dry_run)
+    return model.report(size, 0 if flags.dry_run else time.perf_counter() - started)
+
+
+def _own_types(source: Source, flags: Flags) -> Iterator[tuple[str, str]]:
+    """The tensors whose type a flag gives. Those that recipes leave alone get none."""
+    tensors = assign_roles(source).tensors
+    is_tied = not any(tensor.role is Role.OUTPUT for tensor in tensors.values())
+    mixes = flags.recipe is not None and flags.recipe.quantizes
+    for name, tensor in tensors.items():
+        if len(tensor.shape) < 2 or not tensor.role.quantizable:
+            continue
+        dtype = next((dtype for pattern, dtype in flags.tensor_types if mixes and pattern.search(name)), None)
+        if tensor.role is Role.OUTPUT:
+            dtype = KEEP if flags.leave_output_tensor else flags.output_tensor_type or dtype
+        elif tensor.role is Role.EMBEDDING:
+            named = dtype if name == _PER_LAYER_EMBEDDING else None
+            as_output = flags.output_tensor_type if is_tied and mixes and not flags.pure else None
+            dtype = named or flags.token_embedding_type or dtype or as_output
+        if dtype:
+            yield name, dtype
+
+
+def _unused_patterns(source: Source, flags: Flags) -> Iterator[str]:
+    if flags.tensor_types and not (flags.recipe and flags.recipe.quantizes):
+        yield "--tensor-type has no effect unless TYPE is a quantized one, as in llama-quantize"
+    for pattern, _ in flags.tensor_types:
+        if not any(map(pattern.search, source.tensors)):
+            yield f"the pattern {pattern.pattern!r} matches no tensor"
+
+
+def _refuse_requantizing(model: Prepared) -> None:
+    before = model.mapped.tensors
+    changed = (name for name, tensor in before.items() if model.plan[name].dtype != tensor.dtype)
+    if again := [name for name in changed if DTYPES[before[name].dtype].quantized]:
+        raise QuantizationError(
+            f"{model.mapped.name}: it is already quantized ({some_of(again, 1)}), and quantizing again adds "
+            "to the error. Start from a float model, or pass --allow-requantize"
+        )
+
+
+def _keys_after_pruning(keys: Keys, pruned: frozenset[int]) -> Keys:
+    """The number of layers, and the arrays that have an item for each."""
+    if not pruned:
+        return {}
+    prefix = lookup(keys, "general.architecture", str) + "."
+    count = lookup(keys, f"{prefix}block_count", int)
+    if max(pruned) >= count or len(pruned) == count:
+        raise ValueError(f"--prune-layers must name some, but not all, of the layers from 0 to {count - 1}")
+    changed = {f"{prefix}block_count": typed(Kind.U32, count - len(pruned))}
+    for name, value in keys.items():
+        if name.startswith(prefix) and value.length == count and not name.endswith("dimension_sections"):
+            kept = [item for layer, item in enumerate(value.decode()) if layer not in pruned]
+            changed[name] = typed(value.kind, kept)
+    return changed

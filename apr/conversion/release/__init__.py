@@ -1,0 +1,1 @@
+"""Many files of one model in one folder, with their checksums and a model card."""

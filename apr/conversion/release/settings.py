@@ -1,0 +1,137 @@
+"""What a release is asked to hold, checked before the source is opened."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from apr.byte_sizes import parse_size
+from apr.conversion.release.digests import text_digest
+from apr.planning.recipes import find_recipe, needs_importance
+from apr.planning.target_size import TargetSize
+from apr.security.keys import Protection, SigningKey
+from apr.tensors.options import Path, SaveOptions, WriteOptions
+from apr.tensors.roles import Role
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+FORMATS = ("gguf", "apr")
+
+
+class Rung(NamedTuple):
+    """One file of the ladder. `label` ends its name."""
+
+    label: str
+    options: SaveOptions
+
+
+class Sample(NamedTuple):
+    """A text to run the model on, and the most tokens to take from it."""
+
+    text: Path | list[str]
+    tokens: int | None
+    sha256: str
+
+    @classmethod
+    def of(cls, text: Path | Iterable[str], tokens: int | None) -> "Sample":
+        held = text if isinstance(text, str | os.PathLike) else list(text)
+        return cls(held, tokens, text_digest(held))
+
+    @property
+    def name(self) -> str:
+        """Without its folder, which is private."""
+        return "TEXT" if isinstance(self.text, list) else os.path.basename(self.text)
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.name, self.tokens, self.sha256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    rungs: list[Rung]
+    format: str
+    calibration: Sample | None
+    evaluation: Sample | None
+    shard_size: int | str | None
+    signer: SigningKey | None
+    sync: bool
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        quantize: str | Iterable[str] | None,
+        target_size: int | str | Iterable[int | str] | None,
+        calibration: Path | Iterable[str] | None,
+        calibration_tokens: int | None,
+        text: Path | Iterable[str] | None,
+        tokens: int | None,
+        format: str,
+        shard_size: int | str | None,
+        sign: SigningKey | Path | None,
+        sync: bool,
+    ) -> "Settings":
+        kind = str(format).lower()
+        if kind not in FORMATS:
+            raise ValueError(f"format must be gguf or apr, not {format!r}")
+        if sign is not None and kind != "apr":
+            raise ValueError("GGUF has no place for a signature; to sign, add --format apr (format='apr')")
+        if tokens is not None and text is None:
+            raise ValueError("tokens needs a text: give one with --text (text=)")
+        sizes = [TargetSize.of(size) for size in _listed(target_size)]
+        rungs = [
+            *(_recipe_rung(name, calibrated=calibration is not None) for name in _listed(quantize)),
+            *(Rung(size.label, {"target_size": size.label}) for size in sizes),
+        ]
+        if not rungs:
+            raise ValueError("a release needs recipes or sizes, such as -q q8_0,q4_k_m or --target-size 4bpw")
+        if calibration_tokens is not None and calibration is None:
+            raise ValueError("calibration_tokens needs a text: give one with --calibrate (calibration=)")
+        if shard_size is not None:
+            parse_size(shard_size)
+        return cls(
+            rungs=list({rung.label: rung for rung in rungs}.values()),
+            format=kind,
+            calibration=None if calibration is None else Sample.of(calibration, calibration_tokens),
+            evaluation=None if text is None else Sample.of(text, tokens),
+            shard_size=shard_size,
+            signer=Protection.of(sign, None, None).signer,
+            sync=sync,
+        )
+
+    @property
+    def file_key(self) -> tuple[object, ...]:
+        """What decides the bytes of every file, apart from its source and its rung."""
+        date = os.environ.get("SOURCE_DATE_EPOCH") if self.format == "apr" else None
+        return self.shard_size and parse_size(self.shard_size), self.signer and self.signer.public_key, date
+
+    @property
+    def calibration_options(self) -> SaveOptions:
+        sample = self.calibration
+        return {"calibration": sample.text, "calibration_tokens": sample.tokens} if sample else {}
+
+    def file_options(self, executor: "Executor | None") -> SaveOptions:
+        """Those of every file. A cluster must not split a file that one machine would leave whole."""
+        WriteOptions.of({"executor": executor})
+        options: SaveOptions = {"shard_size": self.shard_size, "sign": self.signer, "sync": self.sync}
+        if self.shard_size:
+            options["executor"] = executor
+        elif executor and self.format == "gguf":
+            options |= {"executor": executor, "shard_size": 1 << 62}
+        return options
+
+
+def _listed(option: str | int | Iterable[str | int] | None) -> list[str]:
+    items = [option] if isinstance(option, str | int) else option or ()
+    return [part.strip() for item in items for part in str(item).split(",") if part.strip()]
+
+
+def _recipe_rung(name: str, *, calibrated: bool) -> Rung:
+    recipe = find_recipe(name)
+    if recipe is None:
+        raise ValueError("copy names no type; for an unquantized file, give f32, f16 or bf16")
+    if not calibrated and needs_importance(recipe.base, Role.FFN_DOWN, recipe):
+        raise ValueError(f"{recipe.name} loses too much without calibration; add --calibrate text.txt")
+    return Rung(recipe.name, {"quantize": recipe.name.lower()})

@@ -1,0 +1,229 @@
+"""Releases: the same files as separate conversions give, with shared work, and resumable."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+import apr
+from apr.conversion.release import folder as folder_module
+from tests import tiny
+from tests.decoders import TEXT
+from tests.mapping.tiny_models import TINY, save_tiny_model
+from tests.tiny import Gguf
+
+SHAPE = {"layers": 2, "width": 256, "inner": 256, "heads": 4, "kv_heads": 2, "head": 64}
+RECIPES = ["q8_0", "Q4_K_M", "q4_k_s", "bf16"]
+STEM = "Pets-1M-Instruct"
+CARD = "---\nlicense: mit\nlanguage: [en, 'no']\n---\n\n# Pets\n"
+
+pytestmark = pytest.mark.usefixtures("fixed_clock")
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny.write_folder(tmp_path / STEM, *tiny.decoder(**SHAPE), {"README.md": CARD})
+
+
+def release(model, name="out", **options):
+    apr.release(model, model.parent / name, **{"quantize": RECIPES, "sync": False} | options)
+    return model.parent / name
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if not path.name.startswith(".")}
+
+
+def inodes(folder):
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("*.gguf")}
+
+
+@pytest.mark.parametrize("kind", ["gguf", "apr"])
+def test_each_file_is_what_convert_writes(model, tmp_path, kind):
+    paths = apr.release(model, out := tmp_path / "out", quantize=RECIPES, target_size="5bpw", format=kind)
+    choices = {recipe.upper(): {"quantize": recipe} for recipe in RECIPES} | {"5bpw": {"target_size": "5bpw"}}
+    for label, options in choices.items():
+        apr.convert(model, alone := tmp_path / f"alone.{kind}", **options)
+        assert (out / f"{STEM}-{label}.{kind}").read_bytes() == alone.read_bytes()
+    assert sorted(map(os.path.basename, paths)) == sorted(contents(out))
+    assert sorted(set(os.listdir(out)) - set(contents(out))) == [".apr-release.json"]
+    subprocess.run(["sha256sum", "--check", "--strict", "--quiet", "SHA256SUMS"], cwd=out, check=True)
+    assert len((out / "SHA256SUMS").read_text().splitlines()) == len(choices)
+
+
+def test_a_tensor_is_read_once_and_encoded_once_in_each_type(model, monkeypatch):
+    encoded, recode, read, borrow = Counter(), apr._kernels.recode, [], apr.tensors.data.StoredData.view
+
+    def counting(source, source_type, destination, dtype, *rest):
+        encoded[hashlib.sha256(source).digest(), dtype] += 1
+        return recode(source, source_type, destination, dtype, *rest)
+
+    def viewing(self, start, stop):
+        read.append((stop - start) * self._storage.name.endswith(".safetensors"))
+        return borrow(self, start, stop)
+
+    monkeypatch.setattr("apr._kernels.recode", counting)
+    monkeypatch.setattr("apr.tensors.data.StoredData.view", viewing)
+    release(model)
+    assert set(encoded.values()) == {1}
+    assert sum(read) == pytest.approx((model / "model.safetensors").stat().st_size, rel=0.02)
+
+
+def test_the_hub_reads_the_card(model):
+    apr.convert(model, source := model.parent / "m.apr")
+    card = huggingface_hub.ModelCard.load(release(source, shard_size="400KB") / "README.md")
+    assert (card.data.base_model, card.data.license, card.data.language) == (STEM, "mit", ["en", "no"])
+    assert f"| [{STEM}-Q8_0-00001-of-00003.gguf]({STEM}-Q8_0-00001-of-00003.gguf) (3 files) | 8" in card.text
+    assert f"apr release m.apr {STEM}-GGUF -q q8_0,q4_k_m,q4_k_s,bf16 --shard-size 400KB" in card.text
+    assert str(model.parent) not in card.content
+
+
+def test_a_name_from_the_file_stays_text(model, tmp_path):
+    name = "../[x](http://e) | `y`\n---"
+    apr.convert(model, tmp_path / "m.gguf", metadata={"general.basename": name, "general.name": name})
+    out = release(tmp_path / "m.gguf", quantize="q8_0")
+    assert "x-http-e-y-1M-Instruct-Q8_0.gguf" in os.listdir(out)
+    assert "http://e" not in huggingface_hub.ModelCard.load(out / "README.md").content
+
+
+def test_signed_files(model, keys):
+    out = release(model, format="apr", sign=keys.signer)
+    for path in out.glob("*.apr"):
+        assert apr.verify(path, trust=keys.signer.public_key).signed
+    assert keys.signer.public_key.fingerprint in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize("finished", [0, 2])
+def test_a_stopped_release_goes_on_without_encoding_again(model, monkeypatch, finished):
+    expected, finish, count = contents(release(model, "whole")), folder_module.Folder.finish, iter(range(9))
+
+    def stop(*arguments):
+        if next(count) == finished:
+            raise KeyboardInterrupt
+        finish(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(folder_module.Folder, "finish", stop)
+        with pytest.raises(KeyboardInterrupt):
+            release(model)
+    before = inodes(out := model.parent / "out")
+    assert "README.md" not in os.listdir(out)
+    monkeypatch.setattr("apr._kernels.recode", None)
+    assert contents(release(model)) == expected
+    assert len(before.items() & inodes(out).items()) == finished
+
+
+@pytest.mark.parametrize("change", ["nothing", "weights", "tokenizer", "damage", "missing", "recipe"])
+def test_only_what_is_out_of_date_is_made_again(model, change):
+    before, options = inodes(out := release(model)), {}
+    one = out / f"{STEM}-Q8_0.gguf"
+    if change == "weights":
+        content = (model / "model.safetensors").read_bytes()
+        (model / "model.safetensors").write_bytes(content[:-4] + bytes(4))
+    elif change == "tokenizer":
+        (model / "chat_template.jinja").write_text("{{ messages }}")
+    elif change == "damage":
+        one.write_bytes(one.read_bytes()[:-4] + b"oops")
+    elif change == "missing":
+        one.unlink()
+    elif change == "recipe":
+        options = {"quantize": [*RECIPES, "q6_k"]}
+    assert contents(release(model, **options)) == contents(release(model, "fresh", **options))
+    kept = {"weights": 0, "tokenizer": 0, "damage": 3, "missing": 3}.get(change, 4)
+    assert len(before.items() & inodes(out).items()) == kept
+
+
+def test_other_parts_replace_the_earlier_ones(model):
+    release(model, shard_size="300KB")
+    assert contents(release(model, shard_size="500KB")) == contents(release(model, "a", shard_size="500KB"))
+    assert contents(release(model)) == contents(release(model, "b"))
+
+
+def test_the_user_s_files_stay(model, run):
+    out = release(model, quantize="q8_0")
+    (out / "README.md").write_text("Mine")
+    output = run("release", model, out, "-q", "q4_0").output
+    assert (out / "README.md").read_text() == "Mine"
+    assert "README.md is yours, so apr's is README.apr.md" in output
+    assert f"not asked for: '{STEM}-Q8_0.gguf'" in output
+    (out / f"{STEM}-Q5_0.gguf").write_text("Mine")
+    with pytest.raises(FileExistsError, match="did not write it"):
+        release(model, quantize="q5_0")
+
+
+def test_a_full_disk_is_found_first(model, monkeypatch):
+    total = sum(map(len, contents(release(model, "whole")).values()))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, int(0.99 * total)))
+    with pytest.raises(OSError, match=r"the release needs .* of disk"):
+        release(model)
+    assert not (model.parent / "out").exists()
+
+
+@pytest.mark.parametrize("options", [{}, {"shard_size": "300KB"}, {"format": "apr", "shard_size": "300KB"}])
+def test_workers_write_the_same_bytes(model, options):
+    with ProcessPoolExecutor(2, get_context("spawn")) as executor:
+        spread = release(model, "spread", executor=executor, **options)
+    assert contents(spread) == contents(release(model, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantize": None}, "needs recipes or sizes"),
+        ({"quantize": "q8_0,q4_9"}, "must be one of"),
+        ({"quantize": "iq2_xxs"}, "add --calibrate"),
+        ({"target_size": "1KB"}, "smallest possible"),
+        ({"sign": "key"}, "no place for a signature"),
+        ({"format": "onnx"}, "gguf or apr"),
+        ({"tokens": 512}, "needs a text"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(model, options, message):
+    with pytest.raises((ValueError, apr.AprError), match=message):
+        release(model, **options)
+    assert os.listdir(model.parent) == [STEM]
+
+
+@pytest.mark.models
+def test_a_calibrated_release_runs_the_float_model_once(torch, tmp_path, monkeypatch):
+    from apr.calibration.paired import OriginalPass
+
+    save_tiny_model(model := tmp_path / STEM, TINY["qwen3"])
+    (text := tmp_path / "text.txt").write_text(TEXT * 2, "utf-8")
+    shared, passes, run = {"calibration": text, "threads": 1}, [], OriginalPass.run
+    monkeypatch.setattr(OriginalPass, "run", lambda *arguments: passes.append(1) or run(*arguments))
+    size = apr.convert(model, tmp_path / "m.gguf", quantize="q5_1").size
+    options = shared | {"quantize": "q4_0,iq4_nl,f16", "target_size": size, "text": [TEXT[9:]]}
+    out = release(model, **options)
+    assert len(passes) == Gguf(tmp_path / "m.gguf")["qwen3.block_count"]
+
+    for label, choice in (("Q4_0", "quantize"), ("IQ4_NL", "quantize"), (f"{size}B", "target_size")):
+        apr.convert(model, tmp_path / "m.gguf", **shared, **{choice: label})
+        assert next(out.glob(f"*-{label}.gguf")).read_bytes() == (tmp_path / "m.gguf").read_bytes()
+    apr.imatrix(model, text, tmp_path / "imatrix.gguf", threads=1)
+    assert (matrix := next(out.glob("*-imatrix.gguf"))).read_bytes() == (tmp_path / "imatrix.gguf").read_bytes()
+    (found,) = apr.evaluate(model, next(out.glob("*-Q4_0.gguf")), text=[TEXT[9:]], threads=1)
+    assert f"| {found.kl:.5f}" in (out / "README.md").read_text()
+    assert Path(out, "quality.png").read_bytes().startswith(b"\x89PNG")
+
+    expected = contents(out)
+    matrix.unlink()
+    assert contents(release(model, **options)) == expected
+
+
+@pytest.mark.models
+def test_a_multimodal_model_gets_its_projector(tmp_path):
+    from tests.mapping.test_projectors import save_multimodal_model
+
+    model = save_multimodal_model(tmp_path / STEM, "gemma3")
+    apr.convert(model, tmp_path / "m.gguf", mmproj=True, dtype="f16")
+    (projector,) = release(model, quantize="q8_0").glob("mmproj-*-F16.gguf")
+    assert projector.read_bytes() == (tmp_path / "m.gguf").read_bytes()
+    assert f"--mmproj {projector.name}" in (projector.parent / "README.md").read_text()
