@@ -4,6 +4,7 @@
  * d and dmin matter only to the group with the greatest error. encode_fitted.h has the other super-blocks. */
 #include "groups.h"
 #include "encode_fitted.h"
+#include "search_peak.h"
 
 INLINE scale_and_min choose_scale_and_min(apr_type type, bool weighted, const super_scales *super,
                                           const group *g) {
@@ -16,7 +17,8 @@ INLINE scale_and_min choose_scale_and_min(apr_type type, bool weighted, const su
         typical *= 1.0f / (float)length;
     }
     const weights w = weigh(type, weighted, g, typical, each);
-    best_fit best = search_group(type, weighted, super, g, &w);
+    best_fit best = weighted && format_of(type).inset_step ? search_from_peak(type, super, g, &w)
+                                                           : search_group(type, weighted, super, g, &w);
     if (weighted) refit(type, weighted, super, g, &w, &best);
     return best.fit;
 }

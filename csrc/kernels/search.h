@@ -27,6 +27,8 @@ typedef struct {
      * differ a millionfold within a group, and a small error is then lost beside the sum of squares. */
     bool sums_residuals;
     int trials, weighted_trials; /* even numbers, up to MAX_TRIALS */
+    /* Set where the trials are trial_from_peak with evenly spaced insets, which search_peak.h does faster. */
+    float first_inset, inset_step;
 } search_format;
 
 typedef struct {
@@ -71,10 +73,16 @@ typedef struct {
 
 INLINE bool is_super_block(apr_type type) { return format_of(type).highest_multiple > 0; }
 
-/* A trial that puts the element of the greatest magnitude `inset` steps inside the lowest level. */
+/* The element of the greatest magnitude. */
+INLINE vfloat group_peak(const group *g) { return pick(less(-g->low, g->high), g->high, g->low); }
+
+INLINE float peak_inset(apr_type type, int trial) {
+    return format_of(type).first_inset + format_of(type).inset_step * (float)trial;
+}
+
+/* A trial that puts the peak `inset` steps inside the lowest level. */
 INLINE scale_and_min trial_from_peak(apr_type type, const group *g, float inset) {
-    const vfloat peak = pick(less(-g->low, g->high), g->high, g->low);
-    return (scale_and_min){peak * (1.0f / (format_of(type).lowest_level + inset)), splat(0.0f)};
+    return (scale_and_min){group_peak(g) * (1.0f / (format_of(type).lowest_level + inset)), splat(0.0f)};
 }
 
 /* A trial that puts the first and the last level `inset` steps inside the lowest and the highest element. */
@@ -220,9 +228,7 @@ INLINE void run_trials(apr_type type, bool weighted, const super_scales *super, 
      */
     sums results[MAX_TRIALS];
     /* Two trials' sums of residuals do not fit AVX2's sixteen registers. */
-    const int at_once = LANES == 8 && weighted && format_of(type).sums_residuals && format_of(type).has_min
-                            ? 1
-                            : TRIALS_AT_ONCE;
+    const int at_once = LANES == 8 && weighted && format_of(type).sums_residuals ? 1 : TRIALS_AT_ONCE;
     for (int t = 0; t < trials; t += at_once) {
         sums batch[TRIALS_AT_ONCE];
         sum_trials(type, weighted, g, w, starts + t, batch, at_once);

@@ -54,11 +54,13 @@ INLINE search_format format_of(apr_type type) {
                            .d_offset = offsetof(block_q6_k, d),
                            .sums_residuals = true,
                            .trials = 16,
-                           .weighted_trials = 16};
+                           .weighted_trials = 16,
+                           .first_inset = -1.125f,
+                           .inset_step = 0.375f};
 }
 
 INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial) {
-    return trial_from_peak(type, g, 0.375f * (float)(trial - 3));
+    return trial_from_peak(type, g, peak_inset(type, trial));
 }
 
 INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance) {

@@ -74,13 +74,16 @@ INLINE search_format format_of(apr_type type) {
                            .highest_level = (float)(top_code(type) - code_of_zero(type)),
                            .has_min = has_minimum(type),
                            .sums_residuals = true,
-                           .weighted_trials = has_minimum(type) ? 28 : 16};
+                           .weighted_trials = has_minimum(type) ? 28 : 16,
+                           .first_inset = -1.0f,
+                           .inset_step = has_minimum(type)     ? 0.0f
+                                         : has_fifth_bit(type) ? 0.25f
+                                                               : 0.2f};
 }
 
 INLINE scale_and_min start_of_trial(apr_type type, const group *g, int trial) {
     if (has_minimum(type)) return trial_from_range(type, g, INSETS[has_fifth_bit(type)][trial]);
-    return trial_from_peak(type, g,
-                           type == APR_Q4_0 ? 0.2f * (float)(trial - 5) : 0.25f * (float)(trial - 4));
+    return trial_from_peak(type, g, peak_inset(type, trial));
 }
 
 INLINE vfloat error_weight(apr_type type, bool weighted, vfloat size, vfloat importance) {
