@@ -22,8 +22,42 @@ def recode(
 ) -> tuple[int, float] | None: ...
 def find_invalid(data: _Bytes, type: str) -> int | None: ...
 def linear(
-    x: _Bytes, weights: _Bytes, type: str, y: _Bytes, outputs: int, columns: int, threads: int, team: int
+    x: _Bytes,
+    weights: _Bytes,
+    type: str,
+    y: _Bytes,
+    outputs: int,
+    columns: int,
+    threads: int,
+    team: int,
+    int8: bool = False,
 ) -> None: ...
+def multiplies_integers(type: str) -> bool: ...
+
+class Decoder:
+    def __init__(
+        self,
+        layers: list[Any],
+        width: int,
+        inner: int,
+        heads: int,
+        groups: int,
+        head_size: int,
+        attention_scale: float,
+        residual_scale: float,
+    ) -> None: ...
+    def step(
+        self,
+        hidden: _Bytes,
+        cos: _Bytes,
+        sin: _Bytes,
+        cache: _Bytes,
+        position: int,
+        capacity: int,
+        threads: int,
+        team: int,
+    ) -> None: ...
+
 def crc32(data: _Bytes, value: int = 0) -> int: ...
 def crc32_combine(crc_a: int, crc_b: int, length_b: int) -> int: ...
 def copy(src: _Bytes, dst: _Bytes) -> None: ...

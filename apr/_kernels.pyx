@@ -49,6 +49,7 @@ cdef extern from "apr.h" nogil:
         const void *weights
         void *y
         size_t inputs, outputs, columns, y_stride
+        bint int8
 
     ctypedef struct apr_team:
         pass
@@ -62,6 +63,7 @@ cdef extern from "apr.h" nogil:
     bint apr_recode(const apr_run *run, size_t threads, apr_fault *fault)
     size_t apr_find_invalid(apr_type type, const void *blocks, size_t count)
     bint apr_importance_is_valid(const apr_importance *importance)
+    bint apr_multiplies_integers(apr_type type)
     void apr_linear(const apr_product *product, size_t threads, apr_team *team)
     uint32_t apr_crc32(uint32_t crc, const void *data, size_t size)
     uint32_t apr_crc32_combine(uint32_t crc_a, uint32_t crc_b, uint64_t size_b)
@@ -236,22 +238,37 @@ def find_invalid(data, str type):
     return index if index < count else None
 
 
-def linear(x, weights, str type, y, size_t outputs, size_t columns, size_t threads, size_t team):
+cdef Bytes borrow_matrix(weights, apr_type code, size_t outputs, size_t columns):
+    cdef Bytes blocks = borrow(weights)
+    cdef const apr_layout *layout = apr_layout_of(code)
+    if columns % layout.block_length or count_elements(blocks, code) != <object>outputs * columns:
+        raise ValueError(
+            f"{blocks.size} bytes are not {outputs} x {columns} elements in blocks of {layout.name.decode()}"
+        )
+    return blocks
+
+
+def multiplies_integers(str type):
+    """Whether `linear` rounds x for this type when it may."""
+    return apr_multiplies_integers(type_named(type))
+
+
+def linear(x, weights, str type, y, size_t outputs, size_t columns, size_t threads, size_t team, bint int8=False):
     """y = x @ weights.T, for float32 x and y. `team` is 0, or the address of GOMP_parallel."""
-    cdef Bytes rows = borrow(x), blocks = borrow(weights), results
     cdef apr_type code = type_named(type)
-    cdef size_t length = apr_layout_of(code).block_length
-    if columns % length or count_elements(blocks, code) != <object>outputs * columns:
-        raise ValueError(f"{blocks.size} bytes are not {outputs} x {columns} elements in blocks of {type}")
+    cdef Bytes rows = borrow(x), blocks = borrow_matrix(weights, code, outputs, columns), results
     if rows.size and (not columns or rows.size % 4 or rows.size // 4 % columns):
         raise ValueError(f"{rows.size} bytes are not rows of {columns} floats")
     cdef size_t inputs = rows.size // 4 // columns if columns else 0
     results = borrow_output(y, <object>inputs * outputs * 4, rows)
     cdef apr_product product = apr_product(
-        code, rows.start, blocks.start, results.start, inputs, outputs, columns, outputs
+        code, rows.start, blocks.start, results.start, inputs, outputs, columns, outputs, int8
     )
     with nogil:
         apr_linear(&product, threads, <apr_team *>team)
+
+
+include "_decoder.pxi"
 
 
 def crc32(data, uint32_t value=0):

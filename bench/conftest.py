@@ -16,7 +16,6 @@ PEERS = (
     "isal",
     "blake3",
     "safetensors",
-    "model-signing",
     "tensorizer",
     "zipnn",
     "torch",

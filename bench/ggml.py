@@ -33,6 +33,22 @@ def library(name="ggml-base"):
     )
 
 
+class _CpuTraits(ctypes.Structure):
+    _fields_ = (
+        ("from_float", ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _COUNT)),
+        ("vec_dot", _POINTER),
+        ("vec_dot_type", ctypes.c_int),
+    )
+
+
+def cpu_traits(ggml_id):
+    """How ggml multiplies by a type on this CPU."""
+    cpu = library("ggml-cpu")
+    cpu.ggml_cpu_init()
+    cpu.ggml_get_type_traits_cpu.restype = ctypes.POINTER(_CpuTraits)
+    return cpu.ggml_get_type_traits_cpu(ggml_id)[0]
+
+
 def needs_importance(dtype):
     """Whether ggml would abort without importance. `quantizer` then gives every column the same."""
     function = library().ggml_quantize_requires_imatrix

@@ -62,27 +62,35 @@ GOALS["crc32-large"] = Goal("CRC32, 256 MiB", "isal", 0.95, limit="read")
 for name, over_numpy in (("Q4_0", 3), ("Q4_K", 3), ("Q8_0", 2.3)):
     title = f"linear, one row, {name}"
     GOALS[f"linear-{name}"] = Goal(title, "NumPy float32", over_numpy)
-    GOALS[f"linear-ggml-{name}"] = Goal(title, "ggml vec_dot", 0.8)
     GOALS[f"linear-batch-{name}"] = Goal(f"linear, 256 rows, {name}", "NumPy float32", 0.8)
 for name in FURTHER_TYPES:
     GOALS[f"linear-{name}"] = Goal(f"linear, one row, {name}", "NumPy float32", 1)
-GOALS["generate"] = Goal("Tokens a second, SmolLM2-360M Q4_0", "transformers float32", 1.5, gated=False)
+for name in (*SIMPLE_TYPES, *K_TYPES, *FURTHER_TYPES):
+    is_common = name in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS")
+    GOALS[f"int8-{name}"] = Goal(f"linear in int8, one row, {name}", "ggml vec_dot", 1 if is_common else 0.7)
+for name in ("Q4_0", "Q4_K", "Q8_0"):
+    for rows in (32, 512):
+        GOALS[f"int8-{rows}-{name}"] = Goal(f"linear in int8, {rows} rows, {name}", "NumPy float32", 1.5)
+GOALS["generate-int8"] = Goal("Tokens a second in int8, SmolLM2-360M Q4_0", "llama.cpp", 0.8)
+GOALS["generate-float32"] = Goal("Tokens a second in float32, SmolLM2-360M Q4_0", "llama.cpp", 0.3)
+GOALS["generate-busy"] = Goal("Tokens a second in int8, with one of two cores taken", "apr, undisturbed", 0.5)
+GOALS["minilm"] = Goal("MiniLM Q8_0 in int8, 32 sentences", "transformers float32", 1.5)
+GOALS["vit"] = Goal("ViT Q8_0 in int8, one image", "transformers float32", 1.5)
 
 # Loading
 TWO_READERS = "read, two threads"
 GOALS["load"] = Goal("Checked load", "safetensors", 2.5, limit=TWO_READERS, gated=False)
+# Here malloc gives safetensors the pages of its last load.
+GOALS["load-again"] = Goal("Checked load, repeated", "safetensors", 1, limit=TWO_READERS, gated=False)
+GOALS["load-read"] = Goal("Checked load", "merely reading it into fresh memory", 0.85, limit=TWO_READERS)
 GOALS["load-mmap"] = Goal("Checked load_mmap", "safetensors", 8, limit=TWO_READERS, gated=False)
-# Here malloc gives safetensors the pages of its last load, and 8 times that is faster than memory is read.
-GOALS["load-again"] = Goal("Checked load, repeated", "safetensors", 2.5, limit=TWO_READERS, gated=False)
-GOALS["load-mmap-again"] = Goal(
-    "Checked load_mmap, repeated", "safetensors", 8, limit=TWO_READERS, gated=False
-)
+GOALS["load-mmap-crc32"] = Goal("Checked load_mmap", "bare CRC32 of a fresh map", 0.85, limit=TWO_READERS)
 GOALS["import"] = Goal("import apr", "import numpy", 1 / 1.5)
 GOALS["open-gguf"] = Goal("Open a GGUF file", "gguf-py", 30)
 GOALS["vector"] = Goal("Decode a Vector of 10 million floats", "a copy", 1)
 
 # Protection
-GOALS["verify-signed"] = Goal("Verify a signed file", "model-signing", 5, limit=TWO_READERS, gated=False)
+GOALS["verify-blake3"] = Goal("Verify a signed file", "bare BLAKE3 of a fresh map", 0.85, limit=TWO_READERS)
 GOALS["load-encrypted"] = Goal("Load an encrypted file", "tensorizer", 2.5, gated=False)
 GOALS["load-encrypted-plain"] = Goal("Load an encrypted file", "safetensors, unencrypted", 1, gated=False)
 GOALS["load-encrypted-plain-again"] = Goal(
@@ -102,6 +110,7 @@ GOALS["job-gguf"] = Goal("GPT-2, F16 GGUF to Q4_K_M", "llama-quantize", 8)
 for name in ("IQ3_M", "IQ2_M"):
     GOALS[f"job-{name}"] = Goal(f"GPT-2, F16 GGUF to {name}", "llama-quantize", 12, 8)
 GOALS["calibrate"] = Goal("Granite 350M, calibrated Q4_K_M on 16,384 tokens", "four float32 passes", 1)
+GOALS["target-size"] = Goal("Granite 350M, calibrated to a size on 16,384 tokens", "six float32 passes", 1)
 for name in ("f32", "bf16"):
     title = "SmolLM2-360M, importance matrix of 16,384 tokens"
     GOALS[f"imatrix-{name}"] = Goal(title, f"llama-imatrix, {name.upper()} file", 1)
@@ -113,3 +122,10 @@ GOALS["job-folder-smollm"] = Goal("SmolLM2-360M, folder to Q4_K_M GGUF", "conver
 GOALS["job-lora"] = Goal("SmolLM2-360M and a LoRA to Q4_K_M GGUF", "peft, converter and llama-quantize", 10)
 for name in ("Q4_K_M", "Q8_0"):
     GOALS[f"job-fp8-{name}"] = Goal(f"SmolLM2-360M in FP8 to {name} GGUF", "apr, from its bf16 twin", 1 / 1.2)
+GOALS["release"] = Goal("Granite 350M, a release of eight recipes", "apr, in eight jobs", 1 / 0.6)
+GOALS["release-llama"] = Goal(GOALS["release"].title, "converter and llama-quantize", 15, 10)
+
+# Quality, in llama.cpp
+GOALS["kl"] = Goal(
+    "KL divergence of distilgpt2 Q3_K_M, calibrated on 2,048 tokens", "llama-quantize", 1 / 0.75
+)

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import safetensors.numpy
 
-first_and_repeated = pytest.mark.parametrize("again", [pytest.param(False, marks=pytest.mark.quick), True])
+first_and_repeated = pytest.mark.parametrize("again", [False, True])
 
 
 def _forget_earlier_loads():

@@ -18,6 +18,7 @@ from bench import llama
 from tests import llamacpp
 from tests.hub import model_folder
 
+THREADS = 2
 WINDOW = 512
 CALIBRATION_TOKENS = 16384
 
@@ -55,20 +56,21 @@ def reference(model):
     return _cached(model, "f32.gguf", lambda path: apr.convert(model_folder(model), path, dtype="f32"))
 
 
-def peer_imatrix(model):
+def peer_imatrix(model, tokens=CALIBRATION_TOKENS):
     def make(path):
         inputs = ("-m", reference(model), "-f", calibration_file(model), "-c", WINDOW, "-b", WINDOW)
-        work = ("--chunks", CALIBRATION_TOKENS // WINDOW, "--no-ppl", "-t", 1)
+        work = ("--chunks", tokens // WINDOW, "--no-ppl", "-t", THREADS)
         llama.run(llama.program("llama-imatrix"), *inputs, *work, "-o", path)
 
-    return _cached(model, "imatrix.gguf", make)
+    return _cached(model, f"imatrix-{tokens}.gguf", make)
 
 
-def peer_file(model, recipe):
+def peer_file(model, recipe, tokens=CALIBRATION_TOKENS):
     def make(path):
-        llama.run(*llama.quantize_command(reference(model), path, recipe, "--imatrix", peer_imatrix(model)))
+        importance = ("--imatrix", peer_imatrix(model, tokens))
+        llama.run(*llama.quantize_command(reference(model), path, recipe, *importance))
 
-    return _cached(model, f"{recipe.upper()}.gguf", make)
+    return _cached(model, f"{recipe.upper()}-{tokens}.gguf", make)
 
 
 def _log_probabilities(model, ids):
@@ -82,7 +84,7 @@ def divergences(exact_path, paths, text, windows, length=WINDOW):
     """Each file's KL divergence at each token: an array of [file, window, token]."""
     with ExitStack() as stack:
         exact, *models = (
-            stack.enter_context(llamacpp.load(path, context=length, logits_all=True))
+            stack.enter_context(llamacpp.load(path, context=length, logits_all=True, threads=THREADS))
             for path in (exact_path, *paths)
         )
         ids = exact.tokenize(text.encode(), add_bos=False)

@@ -10,9 +10,17 @@ WINDOWS = 8
 GOALS = {"like": 0.5, "unlike": 0.9}  # our KL divergence over the peer's
 
 
-def calibrate(model, destination, recipe):
-    text = {"calibration": quality.calibration_file(model), "calibration_tokens": quality.CALIBRATION_TOKENS}
+def calibrate(model, destination, recipe, tokens=quality.CALIBRATION_TOKENS):
+    text = {"calibration": quality.calibration_file(model), "calibration_tokens": tokens}
     return apr.convert(model_folder(model), destination, quantize=recipe, sync=False, **text)
+
+
+@pytest.mark.quick
+def test_a_short_calibration(benchmark, report_ratio, tmp_path):
+    files = tmp_path / "ours.gguf", quality.peer_file(DISTILGPT2, "Q3_K_M", 2048)
+    benchmark.pedantic(calibrate, (DISTILGPT2, files[0], "Q3_K_M", 2048), rounds=1)
+    found = quality.divergences(quality.reference(DISTILGPT2), files, quality.HELD_OUT_TEXT, WINDOWS, 128)
+    report_ratio("kl", float(found[1].mean() / found[0].mean()))
 
 
 @pytest.mark.parametrize("recipe", ["Q4_K_M", "Q3_K_M", "IQ3_M", "IQ2_M"])

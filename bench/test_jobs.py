@@ -122,6 +122,7 @@ def test_folder_to_pure_q4_0(job, place):
     )
 
 
+@pytest.mark.quick
 def test_gguf_to_q4_k_m(job, place):
     source = sixteen_bit(GPT2, place, "float16")
     peer = [llama.quantize_command(source, place / "theirs.gguf", "Q4_K_M")]

@@ -9,8 +9,9 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import apr
+from apr.dtypes import DTYPES
 from bench import ggml
-from bench.goals import FURTHER_TYPES
+from bench.goals import FURTHER_TYPES, K_TYPES, SIMPLE_TYPES
 
 COMMON_TYPES = ("Q4_0", "Q4_K", "Q8_0")
 COLUMNS = 4096
@@ -45,19 +46,25 @@ def each_row(tmp_path_factory):
 
 def operands(name, inputs, outputs):
     generator = np.random.default_rng(0)
-    some = apr.quantize(generator.standard_normal((4096, COLUMNS), np.float32) * 0.02, name)
+    some = apr.quantize(generator.standard_normal((1024, COLUMNS), np.float32) * 0.02, name)
     return generator.standard_normal((inputs, COLUMNS), np.float32), some[np.arange(outputs) % len(some)]
 
 
-def against_numpy(compare, key, x, q):
-    weights = apr.dequantize(q)
-    y = compare(key, lambda: apr.linear(x, q, threads=1), lambda: x @ weights.T, nbytes=weights.nbytes)
-    np.testing.assert_allclose(y, x @ weights.T, atol=1e-4)
+def relative_error(y, expected):
+    return float(np.linalg.norm(y - expected) / np.linalg.norm(expected))
 
 
-@pytest.mark.parametrize(
-    "name", [*(pytest.param(name, marks=pytest.mark.quick) for name in COMMON_TYPES), *FURTHER_TYPES]
-)
+def against_numpy(compare, key, x, q, activations="float32"):
+    weights, ours = apr.dequantize(q), functools.partial(apr.linear, x, q, threads=1, activations=activations)
+    y = compare(key, ours, lambda: x @ weights.T, nbytes=weights.nbytes)
+    assert relative_error(y, x @ weights.T) < (0.01 if activations == "int8" else 1e-5)
+
+
+def quick_if_common(names):
+    return [pytest.param(name, marks=[pytest.mark.quick] * (name in COMMON_TYPES)) for name in names]
+
+
+@pytest.mark.parametrize("name", quick_if_common([*COMMON_TYPES, *FURTHER_TYPES]))
 def test_one_row(compare, name):
     x, q = operands(name, 1, LARGE)
     against_numpy(compare, f"linear-{name}", x[0], q)
@@ -69,28 +76,27 @@ def test_a_batch(compare, name):
     against_numpy(compare, f"linear-batch-{name}", *operands(name, 256, 4096))
 
 
-@pytest.mark.quick
+@pytest.mark.parametrize("rows", [pytest.param(32, marks=pytest.mark.quick), 512])
 @pytest.mark.parametrize("name", COMMON_TYPES)
-def test_one_row_against_ggml(compare, benchmark, each_row, name):
-    x, q = operands(name, 1, LARGE)
-    cpu, rounded_type = ggml.library("ggml-cpu"), "q8_K" if name.endswith("K") else "q8_0"
-    cpu.ggml_cpu_init()
-    round_row = getattr(cpu, f"quantize_row_{rounded_type}")
-    round_row.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
-    dot = getattr(cpu, f"ggml_vec_dot_{name.lower().replace('_k', '_K')}_{rounded_type}")
-    rounded, theirs = np.empty(2 * COLUMNS, np.uint8), np.empty(LARGE, np.float32)
+def test_a_batch_in_int8(compare, name, rows):
+    against_numpy(compare, f"int8-{rows}-{name}", *operands(name, rows, 4096), "int8")
+
+
+@pytest.mark.parametrize("name", quick_if_common([*SIMPLE_TYPES, *K_TYPES, *FURTHER_TYPES]))
+def test_one_row_in_int8(compare, benchmark, each_row, name):
+    (x,), q = operands(name, 1, LARGE)
+    traits = ggml.cpu_traits(DTYPES[name].ggml_id)
+    round_row = ggml.cpu_traits(traits.vec_dot_type).from_float
+    rounded, theirs = np.empty(4 * COLUMNS, np.uint8), np.empty(LARGE, np.float32)
+    weights = q.data.ctypes.data, q.data.shape[1]
 
     def peer():
         round_row(x.ctypes.data, rounded.ctypes.data, COLUMNS)
-        each_row(
-            dot, COLUMNS, theirs.ctypes.data, q.data.ctypes.data, q.data.shape[1], rounded.ctypes.data, LARGE
-        )
+        each_row(traits.vec_dot, COLUMNS, theirs.ctypes.data, *weights, rounded.ctypes.data, LARGE)
 
-    ours = compare(
-        f"linear-ggml-{name}", functools.partial(apr.linear, x[0], q, threads=1), peer, nbytes=4 * q.size
-    )
-    exact = apr.dequantize(q[:1024]).astype(np.float64) @ x[0]
-    errors = [float(np.linalg.norm(y[:1024] - exact) / np.linalg.norm(exact)) for y in (ours, theirs)]
+    ours = functools.partial(apr.linear, x, q, threads=1, activations="int8")
+    results = compare(f"int8-{name}", ours, peer, nbytes=4 * q.size, rounds=7), theirs
+    errors = [relative_error(y[:1024], apr.dequantize(q[:1024]).astype(np.float64) @ x) for y in results]
     benchmark.extra_info.update(relative_error=errors[0], peer_relative_error=errors[1])
-    assert errors[0] < 1e-6
+    assert errors[0] < 0.01
     assert errors[1] < 0.02

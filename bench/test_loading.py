@@ -1,5 +1,6 @@
 """How fast does a model load? SmolLM2-135M's bf16 weights, on two threads, from the page cache."""
 
+import functools
 import subprocess
 import sys
 
@@ -8,19 +9,53 @@ import pytest
 import safetensors.numpy
 
 import apr
-from bench.heap import beside_safetensors, first_and_repeated
+from apr import _kernels
+from bench import bare
+from bench.heap import beside_safetensors
 from tests.hub import SMOLLM_135M, model_folder
 from tests.support import ROOT, assert_same
 
 
-@first_and_repeated
-@pytest.mark.parametrize(("key", "load"), [("load", apr.load), ("load-mmap", apr.load_mmap)])
-def test_load(compare, tmp_path, key, load, again):
+@pytest.fixture
+def files(tmp_path):
     theirs, ours = model_folder(SMOLLM_135M) / "model.safetensors", tmp_path / "model.apr"
     apr.convert(theirs, ours)
-    loaded = beside_safetensors(compare, key, lambda: load(ours, threads=2), theirs, again=again)
-    expected = safetensors.numpy.load_file(theirs)
+    return ours, theirs
+
+
+def assert_loaded(loaded, original):
+    expected = safetensors.numpy.load_file(original)
     assert_same({name: loaded[name] for name in expected}, expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "load", "again"),
+    [("load", apr.load, False), ("load", apr.load, True), ("load-mmap", apr.load_mmap, False)],
+)
+def test_beside_safetensors(compare, files, key, load, again):
+    ours, theirs = files
+    assert_loaded(
+        beside_safetensors(compare, key, lambda: load(ours, threads=2), theirs, again=again), theirs
+    )
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("key", "load", "limit"),
+    [
+        ("load-read", apr.load, bare.read_in_halves),
+        (
+            "load-mmap-crc32",
+            apr.load_mmap,
+            functools.partial(bare.checksum_of_halves, checksum=_kernels.crc32),
+        ),
+    ],
+    ids=["load", "load_mmap"],
+)
+def test_beside_the_limit(compare, files, key, load, limit):
+    ours, theirs = files
+    loaded = compare(key, lambda: load(ours, threads=2), lambda: limit(ours), nbytes=ours.stat().st_size)
+    assert_loaded(loaded, theirs)
 
 
 @pytest.mark.quick

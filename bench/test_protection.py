@@ -4,11 +4,11 @@ import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, name bfloat16)
 import numpy as np
 import pytest
 import safetensors.numpy
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from blake3 import blake3
 
 import apr
 from apr.security import Identity, SigningKey
+from bench import bare
 from bench.heap import beside_safetensors, first_and_repeated
 from tests.hub import GPT2, SMOLLM_135M, model_folder
 from tests.support import assert_same
@@ -32,27 +32,16 @@ def encrypted(model, tmp_path):
     return lambda: apr.load(tmp_path / "model.apr", identity=identity, threads=2)
 
 
+@pytest.mark.quick
 def test_verify_a_signed_file(compare, original, tmp_path):
-    from model_signing import signing, verifying
-
-    theirs, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
-    private, public, signature = (tmp_path / name for name in ("key", "pub", "sig"))
-    private.write_bytes(
-        theirs.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    public.write_bytes(theirs.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo))
-    signing.Config().use_elliptic_key_signer(private_key=private).sign(original.resolve(), signature)
     key = SigningKey.generate()
     report = apr.convert(original, tmp_path / "model.apr", sign=key)
 
     info = compare(
-        "verify-signed",
+        "verify-blake3",
         lambda: apr.verify(tmp_path / "model.apr", trust=key.public_key, threads=2),
-        lambda: (
-            verifying.Config()
-            .use_elliptic_key_verifier(public_key=public)
-            .verify(original.resolve(), signature)
-        ),
+        # Verifying leaves no map behind, so here the peer closes its own in time too.
+        lambda: bare.checksum_of_halves(tmp_path / "model.apr", lambda half: blake3(half).digest())[0],
         nbytes=report.size,
     )
     assert info.trusted

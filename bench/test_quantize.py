@@ -47,7 +47,10 @@ def test_out_of_cache(compare, dtype):
 @pytest.mark.parametrize(
     ("dtype", "weighted"),
     [(each, False) for each in K_TYPES]
-    + [(each, True) for each in (*SIMPLE_TYPES[:4], *K_TYPES, *LOW_BIT_GOALS)],
+    + [
+        pytest.param(each, True, marks=[pytest.mark.quick] * (each in ("Q4_K", "IQ2_XS")))
+        for each in (*SIMPLE_TYPES[:4], *K_TYPES, *LOW_BIT_GOALS)
+    ],
 )
 def test_search_on_real_weights(compare, benchmark, dtype, weighted):
     x = weights.sample()

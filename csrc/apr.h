@@ -79,7 +79,11 @@ typedef struct {
     const void *x, *weights;
     void *y;
     size_t inputs, outputs, columns, y_stride;
+    bool int8; /* x may be rounded to 8 bits, in blocks of 32 */
 } apr_product;
+
+/* Whether such a product does round x. It does not for float weights, nor on the scalar backend. */
+bool apr_multiplies_integers(apr_type type);
 
 /* Runs work(context) on each of several threads: GOMP_parallel, which OpenMP runtimes export. */
 typedef void apr_team(void (*work)(void *), void *context, unsigned threads, unsigned flags);

@@ -3,6 +3,7 @@
 #define APR_BACKEND_H
 
 #include "blocks.h"
+#include "decoder.h"
 #include "linear.h"
 
 /* False if the target cannot hold some element; what was written is then of no use. */
@@ -22,6 +23,7 @@ typedef struct {
     /* The rest may be NULL. */
     apr_run_kernel *encode;       /* from F32, F16 or BF16 */
     apr_product_kernel *multiply; /* faster than the backend's multiply_decoded */
+    const apr_int8_kernels *int8;
     /* State that `encode` gets as `run->state`. It is prepared once for a call of apr_recode, with or without
      * importance, in `state_size` bytes aligned to 64 unless that is zero, and shared by all rows and
      * threads. */
@@ -37,11 +39,16 @@ typedef struct {
     apr_transpose_kernel *transpose;
     apr_product_kernel *multiply_decoded; /* for any type, through its `decode` */
     apr_add_product_kernel *add_product;
+    const apr_decoder_kernels *decoder;
+    /* These two are there if any type has `int8`. */
+    apr_rounding_kernel *round_inputs;
+    apr_panel_kernel *multiply_panels;
 } apr_backend;
 
 extern const apr_backend apr_scalar, apr_avx2, apr_avx512, apr_neon;
 
 const apr_backend *apr_active_backend(void);
+bool apr_has_dot_instruction(void);
 
 /* The scalar reference. The other backends hand it what is too short to fill a vector. */
 apr_plane_kernel apr_scalar_split_planes, apr_scalar_join_planes;

@@ -4,16 +4,18 @@
 #include "backend.h"
 #include "crc32.h"
 
-/* The instructions for CRCs come and go independently of the vector ISA, so they are chosen apart. */
+/* The instructions for CRCs and for dot products come and go independently of the vector ISA. */
 static struct {
     const apr_backend *backend;
     apr_crc_kernel *crc32;
+    bool has_dot_instruction;
 } available[3];
 static size_t available_count;
 static atomic_size_t active;
 
-static void offer(const apr_backend *backend, apr_crc_kernel *crc32) {
+static void offer(const apr_backend *backend, apr_crc_kernel *crc32, bool has_dot_instruction) {
     available[available_count].backend = backend;
+    available[available_count].has_dot_instruction = has_dot_instruction;
     available[available_count++].crc32 = crc32;
 }
 
@@ -43,23 +45,25 @@ static bool system_saves(unsigned registers) {
 }
 
 static void offer_simd(void) {
-    enum { YMM = 0x06, ZMM = 0xE6 };
-    unsigned basic, extended, further, unused;
+    enum { YMM = 0x06, ZMM = 0xE6, AVX_VNNI = 1 << 4 };
+    unsigned basic, extended, further, last_subleaf, newer = 0, unused;
     if (!__get_cpuid(1, &unused, &unused, &basic, &unused)) return;
-    if (!__get_cpuid_count(7, 0, &unused, &extended, &further, &unused)) return;
+    if (!__get_cpuid_count(7, 0, &last_subleaf, &extended, &further, &unused)) return;
+    if (last_subleaf) __get_cpuid_count(7, 1, &newer, &unused, &unused, &unused);
     if (!has_all(basic, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) || !has_all(extended, bit_AVX2)) return;
     if (!system_saves(YMM)) return;
 
     apr_crc_kernel *narrow_crc = has_all(basic, bit_PCLMUL) ? apr_crc32_pclmul : apr_crc32_tables;
     bool wide_crc = has_all(basic, bit_PCLMUL) && has_all(further, bit_VPCLMULQDQ);
-    offer(&apr_avx2, wide_crc ? apr_crc32_vpclmul256 : narrow_crc);
+    offer(&apr_avx2, wide_crc ? apr_crc32_vpclmul256 : narrow_crc, has_all(newer, AVX_VNNI));
     if (has_all(extended, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) && system_saves(ZMM))
-        offer(&apr_avx512, wide_crc ? apr_crc32_vpclmul512 : narrow_crc);
+        offer(&apr_avx512, wide_crc ? apr_crc32_vpclmul512 : narrow_crc, has_all(further, bit_AVX512VNNI));
 }
 
 #elif defined(__aarch64__) && defined(__APPLE__)
 static void offer_simd(void) {
-    offer(&apr_neon, system_reports("hw.optional.armv8_crc32") ? apr_crc32_pmull : apr_crc32_tables);
+    offer(&apr_neon, system_reports("hw.optional.armv8_crc32") ? apr_crc32_pmull : apr_crc32_tables,
+          system_reports("hw.optional.arm.FEAT_DotProd"));
 }
 
 #elif defined(__aarch64__) && defined(__linux__)
@@ -67,8 +71,8 @@ static void offer_simd(void) {
 
 static void offer_simd(void) {
     unsigned long features = getauxval(AT_HWCAP);
-    if (!(features & HWCAP_CRC32)) offer(&apr_neon, apr_crc32_tables);
-    else offer(&apr_neon, features & HWCAP_PMULL ? apr_crc32_pmull : apr_crc32_arm);
+    apr_crc_kernel *crc32 = features & HWCAP_PMULL ? apr_crc32_pmull : apr_crc32_arm;
+    offer(&apr_neon, features & HWCAP_CRC32 ? crc32 : apr_crc32_tables, features & HWCAP_ASIMDDP);
 }
 
 #else
@@ -78,7 +82,7 @@ static void offer_simd(void) {}
 void apr_init(void) {
     if (available_count) return;
     apr_crc32_init();
-    offer(&apr_scalar, apr_crc32_tables);
+    offer(&apr_scalar, apr_crc32_tables, false);
     offer_simd();
     active = available_count - 1;
 }
@@ -86,6 +90,8 @@ void apr_init(void) {
 const apr_layout *apr_layout_of(apr_type type) { return &LAYOUTS[type]; }
 bool apr_is_writable(apr_type type) { return apr_scalar.types[type]->encode; }
 const apr_backend *apr_active_backend(void) { return available[active].backend; }
+bool apr_has_dot_instruction(void) { return available[active].has_dot_instruction; }
+bool apr_multiplies_integers(apr_type type) { return apr_active_backend()->types[type]->int8; }
 const char *apr_backend_at(size_t index) {
     return index < available_count ? available[index].backend->name : NULL;
 }

@@ -1,16 +1,18 @@
 /* The matrix product: shares the rows of the weights out among threads. */
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "backend.h"
 #include "pool.h"
 
 enum {
-    ROW_STEP = CACHE_LINE / sizeof(float), /* threads then seldom write to the same cache line of y */
-    MIN_TASK = 1 << 16,                    /* multiplications that are worth handing to another thread */
-    TASKS_PER_THREAD = 4,                  /* few, since each starts with nothing prefetched */
+    ROW_STEP = 32,           /* whole tiles, and threads seldom write to the same cache line of y */
+    MIN_TASK = 1 << 16,      /* multiplications that are worth handing to another thread */
+    TASKS_PER_THREAD = 4,    /* few, since each starts with nothing prefetched */
     PANEL_BYTES = 128 << 10, /* weights that stay in the second-level cache while all of x passes */
+    FEWEST_FOR_PANELS = 4,   /* rows of 8-bit x for which it pays to transpose the weights */
+    MOST_ROUNDED = 512,      /* rows of x that are rounded at a time, so that they stay in the caches */
+    ROUNDING_TASK = 1 << 14, /* elements */
 };
 
 float apr_f16_values[1 << 16];
@@ -21,31 +23,57 @@ static void fill_f16_values(void) {
 
 typedef struct {
     apr_product product;
-    apr_product_kernel *kernel;
-    size_t task_rows, panel_rows, tasks;
-    atomic_size_t next_task; /* for a team's threads; the pool keeps its own count */
+    const apr_backend *backend;
+    const apr_int8_kernels *int8; /* NULL for float activations */
+    rounded_inputs rounded;
+    size_t threads, task_rows, panel_rows;
 } product_job;
+
+static size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+static size_t round_up(size_t value, size_t step) { return divide_up(value, step) * step; }
 
 static void product_task(void *context, size_t index) {
     const product_job *job = context;
     const apr_product *whole = &job->product;
+    apr_product_kernel *multiply = job->backend->types[whole->type]->multiply;
     const size_t stop = min_size((index + 1) * job->task_rows, whole->outputs);
     for (size_t row = index * job->task_rows; row < stop; row += job->panel_rows) {
         apr_product panel = *whole;
         panel.weights = (const uint8_t *)whole->weights + row * bytes_of(whole->type, whole->columns);
         panel.y = result_at(whole, 0, row);
         panel.outputs = min_size(job->panel_rows, stop - row);
-        job->kernel(&panel);
+        if (!job->int8) (multiply ? multiply : job->backend->multiply_decoded)(&panel);
+        else if (panel.inputs < FEWEST_FOR_PANELS) job->int8->multiply(&panel, &job->rounded);
+        else job->backend->multiply_panels(&panel, &job->rounded, job->int8);
     }
 }
 
-static void take_tasks(void *context) {
+static void multiply_all(void *context) {
     product_job *job = context;
-    for (size_t index; (index = job->next_task++) < job->tasks;) product_task(job, index);
+    apr_parallel(product_task, job, divide_up(job->product.outputs, job->task_rows), job->threads);
 }
 
-static size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
-static size_t round_up(size_t value, size_t step) { return divide_up(value, step) * step; }
+static void rounding_task(void *context, size_t index) {
+    const product_job *job = context;
+    const code_format format = job->int8->format();
+    const size_t start = index * ROUNDING_TASK, count = job->product.inputs * job->product.columns;
+    const rounded_inputs part = rounded_from(&job->rounded, start, (size_t)step_of(format));
+    job->backend->round_inputs((const uint8_t *)job->product.x + start * sizeof(float),
+                               min_size(ROUNDING_TASK, count - start), format, &part);
+}
+
+static void round_and_multiply(void *context) {
+    product_job *job = context;
+    const apr_product whole = job->product;
+    for (size_t first = 0; first < whole.inputs; first += MOST_ROUNDED) {
+        job->product.x = input_row(&whole, first);
+        job->product.y = result_at(&whole, first, 0);
+        job->product.inputs = min_size(MOST_ROUNDED, whole.inputs - first);
+        apr_parallel(rounding_task, job, divide_up(job->product.inputs * whole.columns, ROUNDING_TASK),
+                     job->threads);
+        multiply_all(job);
+    }
+}
 
 void apr_linear(const apr_product *product, size_t threads, apr_team *team) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -55,21 +83,26 @@ void apr_linear(const apr_product *product, size_t threads, apr_team *team) {
     const size_t x_count = product->inputs * product->columns, worthwhile = divide_up(MIN_TASK, x_count);
     const size_t share =
         threads > 1 ? divide_up(product->outputs / threads, TASKS_PER_THREAD) : product->outputs;
-    const apr_backend *backend = apr_active_backend();
-    product_job job = {.product = *product, .kernel = backend->types[product->type]->multiply};
-    if (!job.kernel) job.kernel = backend->multiply_decoded;
+    product_job job = {.product = *product, .backend = apr_active_backend(), .threads = threads};
     job.task_rows = round_up(share > worthwhile ? share : worthwhile, ROW_STEP);
     job.panel_rows = round_up(divide_up(PANEL_BYTES, bytes_of(product->type, product->columns)), ROW_STEP);
-    job.tasks = divide_up(product->outputs, job.task_rows);
 
-    /* x is read once for each tile, and a load that straddles two cache lines costs double. */
-    const size_t x_bytes = x_count * sizeof(float);
-    void *aligned =
-        (uintptr_t)product->x % CACHE_LINE ? aligned_alloc(CACHE_LINE, round_up(x_bytes, CACHE_LINE)) : NULL;
-    if (aligned) job.product.x = memcpy(aligned, product->x, x_bytes);
-
-    /* Asked for fewer than its full size, a team would end its spare threads and start them again. */
-    if (team && threads > 1 && job.tasks > 1) team(take_tasks, &job, (unsigned)threads, 0);
-    else apr_parallel(product_task, &job, job.tasks, threads);
-    free(aligned);
+    /* Without the memory for a copy of x, the product is slower, and no less exact. */
+    uint8_t *copy = NULL;
+    if (product->int8 && apr_multiplies_integers(product->type)) {
+        const size_t count =
+            round_up(min_size(MOST_ROUNDED, product->inputs) * product->columns, SUPER_BLOCK);
+        if ((copy = aligned_alloc(CACHE_LINE, count + count / 2))) {
+            job.int8 = job.backend->types[product->type]->int8;
+            job.rounded = (rounded_inputs){(int8_t *)copy, (void *)(copy + count),
+                                           (void *)(copy + count + count / 4), apr_has_dot_instruction()};
+        }
+    } else if ((uintptr_t)product->x % CACHE_LINE) {
+        /* x is read once for each tile, and a load that straddles two cache lines costs double. */
+        if ((copy = aligned_alloc(CACHE_LINE, round_up(x_count * sizeof(float), CACHE_LINE))))
+            job.product.x = memcpy(copy, product->x, x_count * sizeof(float));
+    }
+    apr_with_team(product->outputs > job.task_rows ? team : NULL, threads,
+                  job.int8 ? round_and_multiply : multiply_all, &job);
+    free(copy);
 }

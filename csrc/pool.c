@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <time.h>
 
 enum { MAX_WORKERS = 255, SPINS_BEFORE_SLEEP = 4000, SPINS_BEFORE_YIELD = 1000 };
 
@@ -20,12 +21,20 @@ static struct {
     pthread_cond_t wake;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
 
+static _Thread_local bool has_team;
+
 static void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     __asm__ volatile("isb");
 #endif
+}
+
+/* A long wait may be for a thread that needs this very core. */
+static void back_off(size_t spins) {
+    if (spins < SPINS_BEFORE_YIELD) relax();
+    else sched_yield();
 }
 
 static void run_tasks(void) {
@@ -99,23 +108,76 @@ void apr_parallel(apr_task *task, void *context, size_t count, size_t threads) {
         return;
     }
     size_t seats = threads - 1 < MAX_WORKERS ? threads - 1 : MAX_WORKERS;
-    if (pool.workers < seats) start_workers(seats);
+    if (pool.workers < seats && !has_team) start_workers(seats);
     pool.task = task;
     pool.context = context;
     pool.count = count;
     pool.next = 0;
     pool.finished = 0;
     pool.seats = seats;
-    if (pool.sleepers) {
+    if (pool.sleepers && !has_team) {
         pthread_mutex_lock(&pool.lock);
         for (size_t i = 0; i < seats; i++) pthread_cond_signal(&pool.wake);
         pthread_mutex_unlock(&pool.lock);
     }
     run_tasks();
     size_t seated = seats - atomic_exchange(&pool.seats, 0);
-    for (size_t spins = 0; pool.finished != seated; spins++) {
-        if (spins < SPINS_BEFORE_YIELD) relax();
-        else sched_yield();
-    }
+    for (size_t spins = 0; pool.finished != seated; spins++) back_off(spins);
     pool.taken = false;
+}
+
+typedef struct {
+    void (*body)(void *);
+    void *context;
+    pthread_t caller;
+    int64_t busy; /* how long the body took */
+    atomic_bool done;
+} team_job;
+
+static int64_t microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+static void join_pool(void *context) {
+    team_job *job = context;
+    if (pthread_equal(pthread_self(), job->caller)) {
+        has_team = true;
+        const int64_t start = microseconds();
+        job->body(job->context);
+        job->busy = microseconds() - start;
+        has_team = false;
+        job->done = true;
+    }
+    for (size_t spins = 0; !job->done; spins++) {
+        if (take_seat()) {
+            run_tasks();
+            pool.finished++;
+            spins = 0;
+        } else {
+            back_off(spins);
+        }
+    }
+}
+
+/* A team ends only once its last thread has come, which takes milliseconds if another process has that
+ * thread's core. After such a wait, the caller does without the team for a while. */
+void apr_with_team(apr_team *team, size_t threads, void (*body)(void *), void *context) {
+    enum { LONG_WAIT = 1000, PAUSE = 50000 };
+    static _Thread_local int64_t paused_until;
+    if (!team || threads < 2 || has_team) {
+        body(context);
+        return;
+    }
+    team_job job = {.body = body, .context = context, .caller = pthread_self()};
+    const int64_t start = microseconds();
+    if (start < paused_until) {
+        join_pool(&job);
+        return;
+    }
+    /* Asked for fewer than its full size, a team would end its spare threads and start them again. */
+    team(join_pool, &job, (unsigned)threads, 0);
+    const int64_t end = microseconds(), wait = end - start - job.busy;
+    if (wait > LONG_WAIT && wait > job.busy) paused_until = end + PAUSE;
 }

@@ -12,6 +12,7 @@ GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MINILM_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+VIT = "google/vit-base-patch16-224"
 WHISPER = "openai/whisper-tiny"
 
 

@@ -12,14 +12,14 @@ PROSE = "\n".join(topics[name] for name in sorted(topics))
 _F32 = 0
 
 
-def load(path, *, context=512, **options):
+def load(path, *, context=512, threads=1, **options):
     """A model to use in `with`. Its cache is float32, so that only the weights limit its precision."""
     from llama_cpp import Llama
 
-    threads = {"n_threads": 1, "n_threads_batch": 1}  # More would spin, and crawl on a busy machine.
+    counts = {"n_threads": threads, "n_threads_batch": threads}  # Several spin, and crawl on a busy machine.
     cache = {"type_k": _F32, "type_v": _F32}
     yarn = {"yarn_beta_fast": -1, "yarn_beta_slow": -1}  # the file's, as in llama.cpp's own programs
-    return closing(Llama(str(path), n_ctx=context, verbose=False, **threads, **cache, **yarn, **options))
+    return closing(Llama(str(path), n_ctx=context, verbose=False, **counts, **cache, **yarn, **options))
 
 
 def token_ids(model, text):

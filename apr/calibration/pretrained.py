@@ -20,6 +20,7 @@ from apr.tensors.names import check_path
 from apr.tensors.source import Source
 
 _GENERATION = "generation_config.json"
+_PROCESSORS = {"preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"}
 _VOCABULARIES = ("tokenizer.*", "vocab*", "*.model", "*.spm")
 _DATA_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".spm", ".codes", ".tiktoken")  # no code, no pickles
 _IN_MEMORY = "/dev/shm"
@@ -64,6 +65,19 @@ def read_pretrained(source: Source, advice: str = "", *, as_exported: bool = Fal
         if _GENERATION in source.files:
             generation = transformers.GenerationConfig.from_pretrained(folder, local_files_only=True)
     return Pretrained(source, config, tokenizer, generation)
+
+
+def read_processor(source: Source) -> Any:
+    import transformers
+
+    source.allow_decoding(0)
+    source = unpack(unwrapped(source))
+    if not source.files.keys() & _PROCESSORS:
+        return None
+    with _config_folder(source, _settings(source, "")) as folder, translating_errors("its processor"):
+        return transformers.AutoProcessor.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=False
+        )
 
 
 def _settings(source: Source, advice: str) -> dict[str, Any]:

@@ -1,45 +1,30 @@
 """The parameters of a transformers model, read from a source when they are needed."""
 
-import copy
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
+from apr.calibration.renames import Rule, find_rules
 from apr.errors import FormatError, located, some_of
 from apr.tensors.job import Job, Task
 from apr.tensors.recoded import recoded
 from apr.tensors.source import Tensor
 
 
-@dataclass(eq=False)
-class _Rule:
-    """How transformers makes a parameter, or several, from tensors of a checkpoint."""
-
-    name: str
-    converter: Any  # None if the tensor is only renamed
-    origins: dict[str, list[str]] = field(default_factory=dict)  # by the converter's pattern that they match
-
-
 class Weights:
-    """Follows transformers' own rules for renaming, stacking and joining a checkpoint's tensors.
-
-    A parameter that is missing or has the wrong shape is an error at once, before any is read.
-    """
+    """A parameter that is missing or has the wrong shape is an error at once, before any is read."""
 
     def __init__(self, model: Any, tensors: Mapping[str, Tensor], job: Job, device: torch.device) -> None:
         self._model = model
         self._job = Job(job.threads)
         self._device = device
         self._expected = model.state_dict()
-        self._rules: dict[str, _Rule] = {}
+        self._rules: dict[str, Rule] = {}
         self.tensors = tensors
-        for rule in self._find_rules():
-            for name, value in self._apply(rule, self._shape_only).items():
+        for rule in find_rules(model, tensors):
+            for name, value in rule.apply(model, self._shape_only).items():
                 if name in self._expected:
                     self._check_shape(name, value, rule)
                     self._rules[name] = rule
@@ -66,7 +51,7 @@ class Weights:
 
     def load(self, name: str) -> torch.Tensor:
         rule = self._rules[name]
-        values = self._apply(rule, self._read)
+        values = rule.apply(self._model, self._read)
         value = values[name] if name in values else values[rule.name]
         return value.to(self._device, self._expected[name].dtype).contiguous()
 
@@ -77,40 +62,10 @@ class Weights:
         spans = [(run.start * width, run.stop * width) for run in runs]
         return self._read_floats(origin, spans).view(-1, width).to(self._device)
 
-    def _find_rules(self) -> Iterator[_Rule]:
-        transforms = get_model_conversion_mapping(self._model)
-        renamings = [item for item in transforms if isinstance(item, loading.WeightRenaming)]
-        converters = [item for item in transforms if isinstance(item, loading.WeightConverter)]
-        by_pattern = {pattern: item for item in converters for pattern in item.source_patterns}
-        context = (self._model.base_model_prefix, self._expected)
-        rules: dict[str, _Rule] = {}
-        for origin in sorted(self.tensors, key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(origin, renamings, converters, *context)
-            if name not in self._expected:
-                name, pattern = loading.rename_source_key(origin, [], [], *context)
-            if name in self._expected:
-                rule = rules.setdefault(name, _Rule(name, by_pattern.get(pattern)))
-                rule.origins.setdefault(pattern or "", []).append(origin)
-        for rule in rules.values():
-            order = rule.converter.source_patterns if rule.converter else [""]
-            rule.origins = {pattern: rule.origins[pattern] for pattern in order if pattern in rule.origins}
-            yield rule
-
-    def _apply(self, rule: _Rule, read: Any) -> dict[str, torch.Tensor]:
-        if rule.converter is None:
-            return {rule.name: read(rule.origins[""][0])}
-        converter = copy.deepcopy(rule.converter)
-        for pattern, origins in rule.origins.items():
-            for origin in origins:
-                converter.add_tensor(rule.name, origin, pattern, read(origin))
-        values = converter.convert(rule.name, model=self._model, config=self._model.config)
-        return {name: value[0] if isinstance(value, list) else value for name, value in values.items()}
-
-    def _check_shape(self, name: str, value: torch.Tensor, rule: _Rule) -> None:
+    def _check_shape(self, name: str, value: torch.Tensor, rule: Rule) -> None:
         if value.shape != self._expected[name].shape:
-            origins = [origin for group in rule.origins.values() for origin in group]
             raise FormatError(
-                f"tensor {some_of(origins, 1)}: its config needs the shape "
+                f"tensor {some_of(rule.all_origins(), 1)}: its config needs the shape "
                 f"{list(self._expected[name].shape)}, found {list(value.shape)}"
             )
 

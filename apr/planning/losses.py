@@ -22,24 +22,26 @@ _F32 = DTYPES["F32"]
 _SAMPLED_WEIGHTS = 1 << 16
 _SAMPLED_RUNS = 16  # of consecutive rows
 
-# The typical sensitivity of all of a model's tensors of one role together. See docs/quality.md.
+# The sensitivity of all of a model's tensors of one role together, as measured on SmolLM2-135M-Instruct
 _BY_ROLE = {
-    Role.EMBEDDING: 0.1,
-    Role.OUTPUT: 1.0,
-    Role.QUERY: 0.3,
-    Role.KEY: 0.3,
-    Role.VALUE: 1.0,
-    Role.ATTENTION_OUTPUT: 1.0,
-    Role.FFN_GATE: 1.0,
-    Role.FFN_UP: 1.0,
-    Role.FFN_DOWN: 1.0,
+    Role.EMBEDDING: 1.0,
+    Role.OUTPUT: 7.0,
+    Role.QUERY: 1.5,
+    Role.KEY: 1.5,
+    Role.VALUE: 5.0,
+    Role.ATTENTION_OUTPUT: 1.2,
+    Role.FFN_GATE: 2.2,
+    Role.FFN_UP: 4.4,
+    Role.FFN_DOWN: 6.0,
 }
+_OTHER_ROLES = 3.0
+_OUTER_LAYERS = 2  # how much more the first and the last layer count
 
 Floats = NDArray[np.float32]
 
 
 class Sensitivity(NamedTuple):
-    """A tensor's loss is `scale` times its mean squared error, by `importance`, over its mean squared weight."""
+    """A tensor's loss is `scale` times its squared error, by `importance`, over its squared weights."""
 
     scale: float
     importance: Floats | None = None  # for each column, or for each column of each matrix of a stack
@@ -70,7 +72,9 @@ def _typical_scales(source: Source) -> dict[str, float]:
         if tensor.role in (Role.EMBEDDING, Role.OUTPUT):
             return _BY_ROLE[tensor.role]
         stored_apart = tensor.is_expert and len(tensor.shape) == 2
-        return _BY_ROLE.get(tensor.role, 1) / max(1, layers) / (max(1, experts) if stored_apart else 1)
+        share = 1 / max(1, layers) / (max(1, experts) if stored_apart else 1)
+        is_outer = tensor.layer in (0, layers - 1)
+        return _BY_ROLE.get(tensor.role, _OTHER_ROLES) * share * (_OUTER_LAYERS if is_outer else 1)
 
     return {name: scale(tensor) for name, tensor in tensors.items()}
 

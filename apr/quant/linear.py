@@ -17,27 +17,36 @@ _PANEL = 1 << 21  # elements of the weights that exist as floats at a time
 _BLAS_ROWS = {"scalar": 8, "avx2": 40, "neon": 16, "avx512": 96}
 
 
-def linear(x: ArrayLike, q: QuantizedTensor, *, threads: int | None = None) -> NDArray[np.float32]:
+def linear(
+    x: ArrayLike, q: QuantizedTensor, *, threads: int | None = None, activations: str = "float32"
+) -> NDArray[np.float32]:
     """`x @ W.T` as float32, for the quantized matrix W of shape (outputs, inputs) and x of (..., inputs).
 
-    x is taken as float32 and never quantized, so the result equals `x @ dequantize(q).T` up to the order of
-    summation. W is never whole in memory. A large batch goes through NumPy's BLAS, on that library's threads.
+    By default the result equals `x @ dequantize(q).T` up to the order of summation, and a large batch goes
+    through NumPy's BLAS, on that library's threads. With `activations="int8"`, x is rounded to 8 bits in
+    blocks, which is faster and errs by under 1%. W is never whole in memory.
     """
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"the weights must be a QuantizedTensor, not {type(q).__name__}")
     array = np.asarray(x)
     if array.dtype is not _FLOAT32 and not np.can_cast(array.dtype, _FLOAT32, "same_kind"):
         raise TypeError(f"x must hold real numbers, not {array.dtype}")
-    threads = thread_count(threads)
+    threads, int8 = thread_count(threads), is_int8(activations)
     y = np.empty(product_shape(array.shape, q), _FLOAT32)
     array = np.ascontiguousarray(array, _FLOAT32)
-    if suits_blas(array.size, q):
+    if suits_blas(array.size, q, int8):
         rows, results = array.reshape(-1, q.shape[1]), y.reshape(-1, len(q))
         for outputs, panel in panels(q, threads):
             np.matmul(rows, panel.T, out=results[:, outputs])
     else:
-        multiply(array, q, y, threads)
+        multiply(array, q, y, threads, int8)
     return y
+
+
+def is_int8(activations: str) -> bool:
+    if activations not in ("float32", "int8"):
+        raise ValueError(f"activations must be 'float32' or 'int8', not {activations!r}")
+    return activations == "int8"
 
 
 def product_shape(x_shape: tuple[int, ...], q: QuantizedTensor) -> tuple[int, ...]:
@@ -51,24 +60,29 @@ def product_shape(x_shape: tuple[int, ...], q: QuantizedTensor) -> tuple[int, ..
     return (*x_shape[:-1], shape[0])
 
 
-def suits_blas(x_size: int, q: QuantizedTensor) -> bool:
+def suits_blas(x_size: int, q: QuantizedTensor, int8: bool) -> bool:
     outputs, columns = q._shape
-    return x_size > columns and outputs > 0 and x_size >= columns * _BLAS_ROWS[_kernels.backend()]
+    is_large = x_size > columns and outputs > 0 and x_size >= columns * _BLAS_ROWS[_kernels.backend()]
+    return is_large and not (int8 and _kernels.multiplies_integers(q._type.name))
 
 
-def multiply(x: NDArray[Any], q: QuantizedTensor, y: NDArray[Any], threads: int, team: int = 0) -> None:
+def multiply(
+    x: NDArray[Any], q: QuantizedTensor, y: NDArray[Any], threads: int, int8: bool, team: int = 0
+) -> None:
     """Fill y. `team` is the address of an OpenMP runtime's GOMP_parallel, to use its threads and not ours."""
     outputs, columns = q._shape
     if columns:
-        _kernels.linear(x, q._data, q._type.name, y, outputs, columns, threads, team)
+        _kernels.linear(x, q._data, q._type.name, y, outputs, columns, threads, team, int8)
     else:
         y[...] = 0
 
 
-def panels(q: QuantizedTensor, threads: int) -> Iterator[tuple[slice, NDArray[np.float32]]]:
+def panels(
+    q: QuantizedTensor, threads: int, elements: int = _PANEL
+) -> Iterator[tuple[slice, NDArray[np.float32]]]:
     """Runs of a matrix's rows as float32, each valid until the next."""
     outputs, columns = q.shape
-    step = max(1, _PANEL // columns)
+    step = max(1, elements // columns)
     buffer = np.empty((min(step, outputs), columns), _FLOAT32)
     for start in range(0, outputs, step):
         rows, panel = slice(start, start + step), buffer[: outputs - start]

@@ -1,5 +1,6 @@
 """Loading a file's tensors into a module."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Unpack
@@ -7,10 +8,13 @@ from typing import NamedTuple, Unpack
 import torch
 from torch import nn
 
+from apr.calibration.pretrained import translating_errors
 from apr.errors import ModelTypeError, located
+from apr.quant.linear import is_int8
 from apr.tensors.options import Access, OpenOptions, Readable
 from apr.tensors.source import Source
-from apr.torch.modules import Slot, place, tied_slots
+from apr.torch.fused import fuse_decoders
+from apr.torch.modules import Slot, place, stays_quantized, tied_slots
 from apr.torch.state_dict import open_tensors, read_weights
 from apr.torch.weight import QuantizedWeight
 
@@ -25,21 +29,28 @@ class Unmatched(NamedTuple):
 
 
 def load_model(
-    model: nn.Module, source: Readable, *, strict: bool = True, **options: Unpack[OpenOptions]
+    model: nn.Module,
+    source: Readable,
+    *,
+    strict: bool = True,
+    activations: str = "float32",
+    **options: Unpack[OpenOptions],
 ) -> Unmatched:
     """Fill a module, also one built on the meta device. Returns the missing and the unexpected names.
 
-    Quantized weights of Linear and Embedding modules on the CPU stay quantized and mapped, for inference.
-    Other tensors are dequantized, and take the model's dtypes. With `strict`, a missing or unexpected name
-    is a ModelTypeError, as a wrong shape always is. A file that is refused leaves the model as it was.
+    Quantized weights of Linear and Embedding modules on the CPU stay quantized and mapped, for inference, as
+    do transformers' Conv1D and experts. Other tensors are dequantized, and take the model's dtypes.
+    `activations` is as for `apr.linear`. With `strict`, a missing or unexpected name is a ModelTypeError, as
+    a wrong shape always is. A file that is refused leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"load_model takes a torch module, then a path, not a {type(model).__name__}")
-    access, groups = Access.of(options), list(tied_slots(model))
+    access, groups, int8 = Access.of(options), list(tied_slots(model)), is_int8(activations)
     with open_tensors(source, access) as opened, located(opened.name):
-        unmatched = _match(groups, opened, strict)
-        names = [slot.name for slots in groups for slot in slots if slot.name in opened.tensors]
-        tensors = read_weights(opened, names, access)
+        own = {slot.name for slots in groups for slot in slots}
+        renamed = _Renamed(model, opened, own)
+        unmatched = _match(groups, renamed.shapes, strict)
+        tensors = renamed.read(own, access)
         found = [(slots, _common_value(slots, tensors)) for slots in groups]
     _rebuild_buffers(model, [slots for slots, value in found if value is None and _needs_rebuilding(slots)])
 
@@ -48,15 +59,50 @@ def load_model(
         if value is None:
             continue
         target = slots[0].tensor
-        stays_quantized = isinstance(value, QuantizedWeight) and all(slot.accepts_quantized for slot in slots)
-        if target.is_meta or isinstance(target, QuantizedWeight) or (stays_quantized and target.is_cpu):
+        if (
+            target.is_meta
+            or isinstance(target, QuantizedWeight)
+            or (stays_quantized(value, slots) and target.is_cpu)
+        ):
             # What is tied in the file but not in the model must not share its memory.
-            place(value.to(target.dtype, copy=id(value) in taken), slots)
+            place(value.to(target.dtype, copy=id(value) in taken), slots, int8=int8)
             taken.add(id(value))
         else:
             with torch.no_grad():
                 target.copy_(value)
+    if int8:
+        fuse_decoders(model)
     return unmatched
+
+
+class _Renamed:
+    """A file's tensors under a model's names. Those that it lacks go through transformers' rules."""
+
+    def __init__(self, model: nn.Module, source: Source, own: set[str]) -> None:
+        self._model, self._source = model, source
+        self.shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+        self._rules = []
+        if (others := self.shapes.keys() - own) and hasattr(model, "base_model_prefix"):
+            from apr.calibration.renames import find_rules
+
+            self._rules = [rule for rule in find_rules(model, others) if rule.name not in self.shapes]
+            for rule in self._rules:
+                with translating_errors(f"tensor {rule.all_origins()[0]!r}"):
+                    made = rule.apply(model, lambda name: torch.empty(self.shapes.pop(name), device="meta"))
+                self.shapes |= {name: tuple(value.shape) for name, value in made.items()}
+            # Such as GPT-2's attention masks
+            unused = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+            for name in others & self.shapes.keys():
+                if any(re.search(pattern, name) for pattern in unused):
+                    del self.shapes[name]
+
+    def read(self, own: set[str], access: Access) -> dict[str, torch.Tensor]:
+        names = [name for name in self._source.tensors if name in own]
+        origins = [origin for rule in self._rules for origin in rule.all_origins()]
+        tensors = read_weights(self._source, [*names, *origins], access)
+        for rule in self._rules:
+            tensors |= rule.apply(self._model, tensors.pop)
+        return tensors
 
 
 def name_list(names: Sequence[str]) -> str:
@@ -64,20 +110,23 @@ def name_list(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
 
 
-def _match(groups: list[list[Slot]], source: Source, strict: bool) -> Unmatched:
-    stored, slots = source.tensors, {slot.name: slot for group in groups for slot in group}
+def _match(groups: list[list[Slot]], stored: Mapping[str, tuple[int, ...]], strict: bool) -> Unmatched:
+    slots = {slot.name: slot for group in groups for slot in group}
     absent = (group for group in groups if not any(slot.name in stored for slot in group))
     missing = [slot.name for group in absent for slot in group if slot.persistent]
     unexpected = [name for name in stored if name not in slots]
     if strict and (missing or unexpected):
         faults = [f"it lacks {name_list(missing)}"] if missing else []
         faults += [f"the model has no place for {name_list(unexpected)}"] if unexpected else []
-        raise ModelTypeError(f"{', and '.join(faults)}. Pass strict=False to load the rest")
+        advice = "Pass strict=False to load the rest" + ", and leave those weights as they are" * bool(
+            missing
+        )
+        raise ModelTypeError(f"{', and '.join(faults)}. {advice}")
     for name, slot in slots.items():
-        if name in stored and stored[name].shape != tuple(slot.tensor.shape):
+        if name in stored and stored[name] != tuple(slot.tensor.shape):
             raise ModelTypeError(
                 f"tensor {name!r}: the model expects the shape {tuple(slot.tensor.shape)}, "
-                f"found {stored[name].shape}"
+                f"found {stored[name]}"
             )
     return Unmatched(missing, unexpected)
 

@@ -1,123 +1,53 @@
 """The modules that compute with quantized weights."""
 
-import ctypes
-import os
+import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
-from torch.autograd import forward_ad
 
-from apr.quant.linear import multiply, panels, product_shape, suits_blas
-from apr.quant.tensor import QuantizedTensor
+from apr.torch.products import Operand, as_numpy, linear
 from apr.torch.weight import QuantizedWeight, ReadOnlyWeight, floats_of
-
-
-class _OpenMpPool:
-    """torch's OpenMP threads. The kernels run on them, since they busy-wait and would starve others."""
-
-    address = 0
-
-    @classmethod
-    def find(cls) -> None:
-        if "parallel backend: OpenMP" in torch.__config__.parallel_info():
-            # Looked up through torch's own library, this is the runtime that torch was linked with.
-            start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
-            cls.address = ctypes.cast(start, ctypes.c_void_p).value or 0
-
-    @classmethod
-    def forget(cls) -> None:
-        cls.address = 0
-
-
-_OpenMpPool.find()
-os.register_at_fork(after_in_child=_OpenMpPool.forget)  # GNU OpenMP hangs in a forked child.
-
-
-def _as_numpy(x: torch.Tensor) -> NDArray[Any]:
-    if torch._C._is_tracing():  # The tracer would record the kernel's result as a constant.
-        raise RuntimeError("a quantized module cannot be traced: fill the model from apr.torch.load instead")
-    array: NDArray[Any] = x.numpy()
-    return array
-
-
-def _product(x: torch.Tensor, blocks: QuantizedTensor) -> torch.Tensor:
-    # NumPy prepares the arrays, since its calls have far less overhead than torch's.
-    array = _as_numpy(x)
-    y = np.empty(product_shape(array.shape, blocks), np.float32)
-    if suits_blas(array.size, blocks):  # torch's BLAS, since NumPy's has threads of its own
-        rows, results = x.reshape(-1, x.shape[-1]), torch.from_numpy(y).view(-1, len(blocks))
-        for outputs, panel in panels(blocks, threads=1):
-            torch.mm(rows, torch.from_numpy(panel).T, out=results[:, outputs])
-    else:
-        multiply(np.ascontiguousarray(array), blocks, y, torch.get_num_threads(), _OpenMpPool.address)
-    return torch.from_numpy(y)
-
-
-class _TrackedProduct(torch.autograd.Function):
-    """Keeps x's gradient right, for a caller who has not turned gradients off."""
-
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, blocks: QuantizedTensor) -> torch.Tensor:
-        context.blocks = blocks
-        return _product(x.detach(), blocks)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient @ floats_of(context.blocks, gradient.dtype), None
-
-    @staticmethod
-    def jvp(context: Any, tangent: torch.Tensor, _: None) -> torch.Tensor:
-        return _product(tangent.detach(), context.blocks)
 
 
 class _Quantized(nn.Module):
     def _apply(self, change: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`to`, `half` and the like. On the CPU the blocks stay, and only the reported dtype changes."""
-        weight = self._parameters["weight"]
-        if isinstance(weight, QuantizedWeight):
+        weights = {name: each for name, each in self._parameters.items() if isinstance(each, QuantizedWeight)}
+        for name, weight in weights.items():
             sample = change(torch.empty(0, dtype=weight.dtype, device="cpu"))
             if sample.is_cpu:  # In place, so that tied weights stay one parameter.
-                torch.Tensor.data.__set__(weight, QuantizedWeight(weight.blocks, sample.dtype))
+                torch.Tensor.data.__set__(weight, weight.with_blocks(weight.blocks, sample.dtype))
             else:
-                weight = nn.Parameter(change(weight.dequantize()), requires_grad=False)
-            self._parameters["weight"] = None
-            try:
-                super()._apply(change, recurse)
-            finally:
-                self._parameters["weight"] = weight
-        else:
+                weights[name] = nn.Parameter(change(weight.dequantize()), requires_grad=False)
+        self._parameters.update(dict.fromkeys(weights))
+        try:
             super()._apply(change, recurse)
+        finally:
+            self._parameters.update(weights)
         return self
 
+
+class _OneWeight(_Quantized):
     def extra_repr(self) -> str:
         kind = self.weight.blocks.dtype if isinstance(self.weight, QuantizedWeight) else self.weight.dtype
         return f"{super().extra_repr()}, weight={kind}"
 
 
-class QuantizedLinear(_Quantized, nn.Linear):
-    """A Linear that multiplies in float32, straight from its weight's blocks."""
+class QuantizedLinear(_OneWeight, nn.Linear):
+    """A Linear that multiplies straight from its weight's blocks."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias = self._parameters["weight"], self._parameters["bias"]  # quicker than attributes
         if type(weight) is not QuantizedWeight or input.is_nested:
             return super().forward(input)
-        dtype = input.dtype
-        if not dtype.is_floating_point:
-            raise TypeError(f"the input must be floating, not {dtype}")
-        x = input if dtype is torch.float32 else input.float()
-        tracked = x.requires_grad or forward_ad._current_level >= 0
-        y = _TrackedProduct.apply(x, weight.blocks) if tracked else _product(x, weight.blocks)
-        if bias is not None:
-            y += bias
-        return y if dtype is torch.float32 else y.to(dtype)
+        return linear(input, weight, bias)
 
 
-class QuantizedEmbedding(_Quantized, nn.Embedding):
+class QuantizedEmbedding(_OneWeight, nn.Embedding):
     """An Embedding that dequantizes only the rows that it is asked for."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -126,10 +56,34 @@ class QuantizedEmbedding(_Quantized, nn.Embedding):
             return super().forward(input)
         if input.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"ids must be int64 or int32, not {input.dtype}")
-        ids = _as_numpy(input)
+        ids = as_numpy(input)
         if ids.size and not 0 <= ids.min() <= ids.max() < self.num_embeddings:
             raise IndexError(f"ids must be 0 to {self.num_embeddings - 1}, not {ids.min()} to {ids.max()}")
         return floats_of(weight.blocks[ids], weight.dtype)
+
+
+class _WithOperands(_Quantized):
+    """Mixed into a class of transformers, whose own forward pass then multiplies by Operands."""
+
+    original_class: Any
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # The wrapper of experts would choose a grouped product, which needs them all as floats.
+        return inspect.unwrap(self.original_class.forward)(self, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _blank_with_operands, (self.original_class,), self.__getstate__()
+
+
+@functools.cache
+def _with_operands(kind: Any) -> Any:
+    if issubclass(kind, _WithOperands):
+        return kind
+    return type(f"Quantized{kind.__name__}", (_WithOperands, kind), {"original_class": kind})
+
+
+def _blank_with_operands(kind: Any) -> nn.Module:
+    return object.__new__(_with_operands(kind))
 
 
 # By exact type: a subclass may do anything with its weight.
@@ -160,7 +114,18 @@ class Slot(NamedTuple):
     def accepts_quantized(self) -> bool:
         renormalizes = getattr(self.module, "max_norm", None) is not None
         is_weight = self.attribute == "weight" and "weight" in self.module._parameters
-        return is_weight and type(self.module) in _QUANTIZED and not renormalizes
+        return (is_weight and type(self.module) in _QUANTIZED and not renormalizes) or self.takes_operand
+
+    @property
+    def takes_operand(self) -> bool:
+        """Whether it is the weight of transformers' Conv1D, or a stack of its experts."""
+        module = self.module
+        kind = getattr(module, "original_class", type(module))
+        if not kind.__module__.startswith("transformers.") or self.attribute not in module._parameters:
+            return False
+        if kind.__name__ == "Conv1D":
+            return self.attribute == "weight"
+        return hasattr(module, "is_transposed") and self.attribute.endswith("_proj") and self.tensor.ndim == 3
 
 
 def tied_slots(model: nn.Module) -> Iterator[list[Slot]]:
@@ -173,10 +138,16 @@ def tied_slots(model: nn.Module) -> Iterator[list[Slot]]:
     return iter(groups.values())
 
 
-def place(tensor: torch.Tensor, slots: list[Slot]) -> None:
+def stays_quantized(tensor: torch.Tensor, slots: list[Slot]) -> bool:
+    has_rows = isinstance(tensor, QuantizedWeight) and tensor.blocks.data.ndim == tensor.ndim  # not flattened
+    return has_rows and all(slot.accepts_quantized for slot in slots)
+
+
+def place(tensor: torch.Tensor, slots: list[Slot], *, int8: bool = False) -> None:
     """Put one tensor in tied slots. It stays quantized if all their modules can compute with blocks."""
-    quantized = isinstance(tensor, QuantizedWeight) and all(slot.accepts_quantized for slot in slots)
-    if isinstance(tensor, ReadOnlyWeight) and not quantized:
+    if quantized := stays_quantized(tensor, slots):
+        tensor = (Operand if slots[0].takes_operand else QuantizedWeight)(tensor.blocks, tensor.dtype, int8)
+    elif isinstance(tensor, ReadOnlyWeight):
         tensor = tensor.dequantize()
     former = slots[0].tensor
     if isinstance(former, nn.Parameter):
@@ -184,4 +155,4 @@ def place(tensor: torch.Tensor, slots: list[Slot]) -> None:
     for _, module, attribute in slots:
         setattr(module, attribute, tensor)
         if quantized:  # The module stays the same object, with its hooks and every reference to it.
-            module.__class__ = _QUANTIZED[type(module)]
+            module.__class__ = _QUANTIZED.get(type(module)) or _with_operands(module.__class__)

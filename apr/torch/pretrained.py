@@ -1,12 +1,14 @@
-"""A transformers model and its tokenizer from one file."""
+"""A transformers model, its tokenizer and its processor from one file."""
 
 from typing import Any, Unpack
 
 import torch
 
-from apr.calibration.pretrained import read_pretrained, translating_errors
+from apr.calibration.pretrained import read_pretrained, read_processor, translating_errors
 from apr.errors import FormatError, UnsupportedError, located, needs_extra
+from apr.quant.linear import is_int8
 from apr.tensors.options import Access, OpenOptions, Readable
+from apr.torch.fused import fuse_decoders
 from apr.torch.loading import name_list
 from apr.torch.modules import place, tied_slots
 from apr.torch.state_dict import float_type, open_tensors, read_weights
@@ -16,7 +18,11 @@ _ADVICE = ". Or build the model yourself and call load_model"
 
 
 def from_pretrained(
-    source: Readable, *, dtype: torch.dtype | str = "float32", **options: Unpack[OpenOptions]
+    source: Readable,
+    *,
+    dtype: torch.dtype | str = "float32",
+    activations: str = "float32",
+    **options: Unpack[OpenOptions],
 ) -> tuple[Any, Any]:
     """The transformers model that a file's config.json names, ready to run, and its tokenizer or None.
 
@@ -27,13 +33,28 @@ def from_pretrained(
         import transformers
 
     access, torch_dtype = Access.of(options), getattr(torch, str(float_type(dtype).numpy))
+    int8 = is_int8(activations)
     with open_tensors(source, access) as opened, located(opened.name):
         opened, config, tokenizer, generation = read_pretrained(opened, _ADVICE)
         model = _build(transformers, config, read_weights(opened, opened.tensors, access), torch_dtype)
+    for slots in tied_slots(model):
+        if isinstance(slots[0].tensor, ReadOnlyWeight):
+            place(slots[0].tensor, slots, int8=int8)
+    if int8:
+        fuse_decoders(model)
     model.name_or_path = model.config.name_or_path = opened.name
     if generation is not None and model.can_generate():
         model.generation_config = generation
     return model, tokenizer
+
+
+def load_processor(source: Readable, **options: Unpack[OpenOptions]) -> Any:
+    """What prepares a model's images or audio, as transformers' AutoProcessor gives it, or None."""
+    with needs_extra("torch", "load_processor"):
+        import transformers  # noqa: F401
+
+    with open_tensors(source, Access.of(options)) as opened, located(opened.name):
+        return read_processor(opened)
 
 
 def _build(transformers: Any, config: Any, weights: dict[str, torch.Tensor], dtype: torch.dtype) -> Any:
@@ -55,9 +76,6 @@ def _build(transformers: Any, config: Any, weights: dict[str, torch.Tensor], dty
         )
     if missing := sorted(report["missing_keys"]):
         raise FormatError(f"{type(model).__name__} needs tensors that it lacks: {name_list(missing)}")
-    for slots in tied_slots(model):
-        if isinstance(slots[0].tensor, ReadOnlyWeight):
-            place(slots[0].tensor, slots)
     return model
 
 

@@ -19,6 +19,7 @@ from apr.tensors.arrays import Array
 from apr.tensors.loading import array_request, load_all, read_arrays
 from apr.tensors.options import Access, OpenOptions, Path, Readable, SaveOptions
 from apr.tensors.source import Source
+from apr.torch.products import Operand
 from apr.torch.weight import QuantizedWeight, ReadOnlyWeight, as_tensor
 
 
@@ -102,4 +103,4 @@ def read_weights(source: Source, names: Iterable[str], access: Access) -> dict[s
 
 
 def _tensor_of(array: Array) -> torch.Tensor:
-    return QuantizedWeight(array, torch.float32) if isinstance(array, QuantizedTensor) else as_tensor(array)
+    return Operand(array, torch.float32) if isinstance(array, QuantizedTensor) else as_tensor(array)

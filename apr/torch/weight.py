@@ -42,11 +42,11 @@ class ReadOnlyWeight(torch.Tensor):
         if operation.is_view and (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if operation in (_aten.alias.default, _aten.detach.default) and isinstance(args[0], QuantizedWeight):
-            return QuantizedWeight(args[0].blocks, args[0].dtype)
+            return args[0].with_blocks(args[0].blocks)
         if operation is _aten._to_copy.default and isinstance(args[0], QuantizedWeight):
             dtype, device = kwargs.get("dtype") or args[0].dtype, torch.device(kwargs.get("device") or "cpu")
             if dtype.is_floating_point and device.type == "cpu":
-                return QuantizedWeight(args[0].blocks, dtype)
+                return args[0].with_blocks(args[0].blocks, dtype)
         declared = operation._schema.arguments
         given = {parameter.name: value for parameter, value in zip(declared, args, strict=False)} | kwargs
         written = {each.name for each in declared if each.alias_info and each.alias_info.is_write}
@@ -79,8 +79,15 @@ class ReadOnlyWeight(torch.Tensor):
 class QuantizedWeight(ReadOnlyWeight):
     """All the blocks of a weight, which stay quantized."""
 
-    def __new__(cls, blocks: QuantizedTensor, dtype: torch.dtype) -> Self:
-        return cls._of(blocks, blocks.shape, dtype=dtype)
+    int8: bool  # whether its products round their activations
+
+    def __new__(cls, blocks: QuantizedTensor, dtype: torch.dtype, int8: bool = False) -> Self:
+        weight = cls._of(blocks, blocks.shape, dtype=dtype)
+        weight.int8 = int8
+        return weight
+
+    def with_blocks(self, blocks: QuantizedTensor, dtype: torch.dtype | None = None) -> Self:
+        return type(self)(blocks, dtype or self.dtype, self.int8)
 
     def dequantize(self) -> torch.Tensor:
         return floats_of(self.blocks, self.dtype)
@@ -88,7 +95,13 @@ class QuantizedWeight(ReadOnlyWeight):
     numpy = ReadOnlyWeight._refuse
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _rebuild, (self.blocks, self.dtype, isinstance(self, torch.nn.Parameter))
+        return _rebuild, (
+            self.blocks,
+            self.dtype,
+            isinstance(self, torch.nn.Parameter),
+            type(self),
+            self.int8,
+        )
 
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         return _rebuild(*self.__reduce_ex__(None)[1])
@@ -135,8 +148,14 @@ def floats_of(blocks: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(dequantize(blocks, threads=1)).to(dtype)
 
 
-def _rebuild(blocks: QuantizedTensor, dtype: torch.dtype, is_parameter: bool) -> torch.Tensor:
-    weight = QuantizedWeight(blocks, dtype)
+def _rebuild(
+    blocks: QuantizedTensor,
+    dtype: torch.dtype,
+    is_parameter: bool,
+    kind: type[QuantizedWeight] = QuantizedWeight,
+    int8: bool = False,
+) -> torch.Tensor:
+    weight = kind(blocks, dtype, int8)
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 

@@ -15,6 +15,9 @@
 #endif
 
 apr_add_product_kernel JOIN(apr_add_product_, BACKEND);
+apr_rounding_kernel JOIN(apr_round_inputs_, BACKEND);
+apr_panel_kernel JOIN(apr_multiply_panels_, BACKEND);
+extern const apr_decoder_kernels KERNELS(decoder);
 
 const apr_backend THIS_BACKEND = {
     .name = NAME_OF(BACKEND),
@@ -24,4 +27,9 @@ const apr_backend THIS_BACKEND = {
     .transpose = BYTE_KERNEL(transpose),
     .multiply_decoded = multiply_decoded,
     .add_product = JOIN(apr_add_product_, BACKEND),
+    .decoder = &KERNELS(decoder),
+#if LANES > 1
+    .round_inputs = JOIN(apr_round_inputs_, BACKEND),
+    .multiply_panels = JOIN(apr_multiply_panels_, BACKEND),
+#endif
 };

@@ -195,20 +195,30 @@ static void check_threads(void) {
 }
 
 static void check_products(void) {
-    float x[7 * COLUMNS];
-    for (size_t i = 0; i < 7 * COLUMNS; i++) x[i] = bell();
+    enum { WIDE = 5 * SUPER_BLOCK }; /* more than one panel */
+    static float x[7 * WIDE], whole[7 * WIDE];
+    for (size_t i = 0; i < 7 * WIDE; i++) {
+        x[i] = bell();
+        /* Each block's first pair sets its step to one. Some pairs have the largest sum that is allowed. */
+        const float choices[] = {63, 64, -63, (float)(next_random() % 127) - 63};
+        whole[i] =
+            i % BLOCK < 2 ? (float)(i % 2 * 127) : choices[i % 2 ? next_random() % 4 : next_random() % 2 * 2];
+    }
     fill_bytes(input, sizeof input);
     for (size_t i = 1; i < sizeof input; i += 2) input[i] &= 0xBF; /* every scale is finite */
-    for (apr_type type = 0; type < APR_TYPE_COUNT; type++) {
-
-        for (size_t inputs = 0; inputs <= 7; inputs++)
-            for (size_t outputs = 1; outputs <= 7; outputs++) {
-                const size_t columns = (1 + outputs % 3) * (length_of(type) > 1 ? length_of(type) : 13),
-                             skew = next_random() % 64;
-                compare_product((apr_product){type, x, input, NULL, inputs, outputs, columns, 0}, skew, 1);
-            }
-        compare_product((apr_product){type, x, input, NULL, 6, 67, COLUMNS, 0}, 4, 3);
-    }
+    for (apr_type type = 0; type < APR_TYPE_COUNT; type++)
+        for (int int8 = 0; int8 <= (length_of(type) > 1); int8++) {
+            const float *rows = int8 ? whole : x;
+            for (size_t inputs = 0; inputs <= 7; inputs++)
+                for (size_t outputs = 1; outputs <= 7; outputs++) {
+                    const size_t columns = (1 + outputs % 3) * (length_of(type) > 1 ? length_of(type) : 13);
+                    compare_product((apr_product){type, rows, input, NULL, inputs, outputs, columns, 0, int8},
+                                    next_random() % 64, 1, true);
+                }
+            compare_product((apr_product){type, x, input, NULL, 6, 67, COLUMNS, 0, int8}, 4, 3, false);
+            if (int8)
+                compare_product((apr_product){type, whole, input, NULL, 5, 37, WIDE, 0, true}, 4, 3, true);
+        }
 }
 
 static void check_bytes(void) {

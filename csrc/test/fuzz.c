@@ -28,8 +28,9 @@ static void fuzz_product(const uint8_t *header, const uint8_t *data, size_t size
     for (size_t i = 0; i < LONGEST; i++) bytes[i] = data[i % size];
     const apr_type type = header[2] % APR_TYPE_COUNT;
     const size_t columns = (1 + header[5] % 3) * length_of(type);
-    compare_product((apr_product){type, bytes + 1, bytes, NULL, header[3] % 10, header[4] % 10, columns, 0},
-                    header[1] % 64, 1);
+    compare_product((apr_product){type, bytes + 1, bytes, NULL, header[3] % 10, header[4] % 10, columns, 0,
+                                  header[1] / 64 % 2},
+                    header[1] % 64, 1, false);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *header, size_t size);

@@ -71,6 +71,18 @@ INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, 
 INLINE tiling tiling_of(apr_type type, int inputs) {
     return type == APR_MXFP4 ? (tiling){most_outputs(inputs), .scale_sums = true} : (tiling){.outputs = 2};
 }
+
+INLINE code_format code_format_of(apr_type type) {
+    return (code_format){.top = 24, .zero = 12, .group = group_length(type)};
+}
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    const uint8_t *qs = (const uint8_t *)bytes + groups(type) + at / 2 * 16;
+    if (type == APR_MXFP4) return look_up_levels(LEVELS, 12, nibble_codes(qs, at));
+    const vcodes pairs =
+        look_up_codes(repeated_bytes(read_bytes(qs)), (places(at) & 7) | places(at) >> 4 << 3);
+    return look_up_levels(LEVELS, 12, (vcodes)((vcode_words)pairs >> (word_places(at) >> 1 & 4)) & 15);
+}
 #endif
 
 /* Encoding */
@@ -132,8 +144,16 @@ LANE_ENCODER(encode_MXFP4, APR_MXFP4, false)
 LANE_ENCODER(encode_NVFP4, APR_NVFP4, false)
 UNPACKING_KERNELS(MXFP4, decode_block)
 UNPACKING_KERNELS(NVFP4, decode_block)
+INT8_KERNELS(MXFP4)
+INT8_KERNELS(NVFP4)
 
-const apr_kernels KERNELS(MXFP4) = {
-    .decode = decode_MXFP4, .find_invalid = find_invalid, .encode = encode_MXFP4, .multiply = multiply_MXFP4};
-const apr_kernels KERNELS(NVFP4) = {
-    .decode = decode_NVFP4, .find_invalid = find_invalid, .encode = encode_NVFP4, .multiply = multiply_NVFP4};
+const apr_kernels KERNELS(MXFP4) = {.decode = decode_MXFP4,
+                                    .find_invalid = find_invalid,
+                                    .encode = encode_MXFP4,
+                                    .multiply = multiply_MXFP4,
+                                    .int8 = INT8_OF(MXFP4)};
+const apr_kernels KERNELS(NVFP4) = {.decode = decode_NVFP4,
+                                    .find_invalid = find_invalid,
+                                    .encode = encode_NVFP4,
+                                    .multiply = multiply_NVFP4,
+                                    .int8 = INT8_OF(NVFP4)};

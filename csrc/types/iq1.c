@@ -71,6 +71,45 @@ static size_t find_invalid_iq1_m(apr_type type, const uint8_t *blocks, size_t co
     return count;
 }
 
+#if LANES > 1
+INLINE code_format code_format_of(apr_type type) {
+    return (code_format){.top = 18, .zero = 9, .group = type == APR_IQ1_S ? 32 : 16};
+}
+
+INLINE void unpack_scales(apr_type type, bool for_product, const void *bytes, block_scales *out) {
+    if (type == APR_IQ1_S) {
+        const vbytes high = read_bytes(((const block_iq1_s *)bytes)->qh);
+        odd_multiples(odd_bytes(high, high) >> 4 & 7, 8, read_d(bytes) * 0.125f, out);
+        return;
+    }
+    /* Each word is repeated four times, and a product moves each copy's field into its high byte. */
+    const block_iq1_m *block = bytes;
+    const vbytes words = (vbytes)(slice){read_u64(block->scales)},
+                 first = {0, 1, 0, 1, 0, 1, 0, 1, 2, 3, 2, 3, 2, 3, 2, 3};
+    const vhalves shifts = {512, 64, 8, 1, 512, 64, 8, 1};
+    const vbytes s = odd_bytes((vbytes)((vhalves)look_up(words, first) * shifts),
+                               (vbytes)((vhalves)look_up(words, first + 4) * shifts));
+    odd_multiples(s >> 1 & 7, 16, read_d(&(uint16_t){d_of_iq1_m(block)}) * 0.125f, out);
+}
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    static const uint64_t ZEROS[2] = {0x0A0A0A0A0A0A0A0A, 0x0808080808080808}; /* with the shift */
+    const block_iq1_s *s = bytes;
+    const block_iq1_m *m = bytes;
+    const uint32_t high = read_u16(type == APR_IQ1_S ? s->qh[at / 2] : m->qh + at / 2 * 2);
+    const uint64_t *codewords[CODES / 8];
+    UNROLL for (int i = 0; i < CODES / 8; i++) {
+        const int low = (type == APR_IQ1_S ? s->qs : m->qs)[2 * at + i], field = at % 2 * 2 + i;
+        codewords[i] =
+            &apr_iq1_s_codebook[low | bit_field(high, field * (type == APR_IQ1_S ? 3 : 4), 3) << 8];
+    }
+    if (type == APR_IQ1_S) return gather_eights(codewords) + (vcodes)((vcode_longs){0} + ZEROS[high >> 15]);
+    const vcodes bits = look_up_codes((vcodes)((vcode_words){0} + high), places(at) >> 4),
+                 bit = 8 + (places(at) >> 3 & 1) * 120, is_down = (vcodes)((bits & bit) == bit);
+    return gather_eights(codewords) + 10 + is_down + is_down;
+}
+#endif
+
 /* Encoding */
 
 INLINE codebook_format format_of(apr_type type) {
@@ -108,8 +147,16 @@ CODEBOOK_DECODER(IQ1_S, decode_iq1_s)
 CODEBOOK_DECODER(IQ1_M, decode_iq1_m)
 CODEBOOK_ENCODER(IQ1_S)
 CODEBOOK_ENCODER(IQ1_M)
+INT8_KERNELS(IQ1_S)
+INT8_KERNELS(IQ1_M)
 
-const apr_kernels KERNELS(IQ1_S) = {
-    .decode = decode_IQ1_S, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ1_S, USES_IMPORTANCE};
-const apr_kernels KERNELS(IQ1_M) = {
-    .decode = decode_IQ1_M, .find_invalid = find_invalid_iq1_m, .encode = encode_IQ1_M, USES_IMPORTANCE};
+const apr_kernels KERNELS(IQ1_S) = {.decode = decode_IQ1_S,
+                                    .find_invalid = find_invalid_leading_scale,
+                                    .encode = encode_IQ1_S,
+                                    USES_IMPORTANCE,
+                                    .int8 = INT8_OF(IQ1_S)};
+const apr_kernels KERNELS(IQ1_M) = {.decode = decode_IQ1_M,
+                                    .find_invalid = find_invalid_iq1_m,
+                                    .encode = encode_IQ1_M,
+                                    USES_IMPORTANCE,
+                                    .int8 = INT8_OF(IQ1_M)};

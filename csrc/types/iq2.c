@@ -74,6 +74,48 @@ INLINE void decode_iq2_s(apr_type type, const void *bytes, float *y) {
         }
 }
 
+#if LANES > 1
+INLINE code_format code_format_of(apr_type type) {
+    return (code_format){.top = 86, .zero = 43, .group = type == APR_IQ2_XXS ? 32 : 16};
+}
+
+INLINE void unpack_scales(apr_type type, bool for_product, const void *bytes, block_scales *out) {
+    const uint8_t *block = bytes;
+    const float d = read_d(block) * 0.125f;
+    if (type == APR_IQ2_XXS) { /* every eighth byte */
+        const vbytes fourths = odd_bytes(odd_bytes(read_bytes(block + 2), read_bytes(block + 18)),
+                                         odd_bytes(read_bytes(block + 34), read_bytes(block + 50)));
+        odd_multiples(odd_bytes(fourths, fourths) >> 4, 8, d, out);
+    } else {
+        odd_multiples(nibbles_in_order(read_u64(block + LAYOUTS[type].block_bytes - 8)), 16, d, out);
+    }
+}
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    const block_iq2_xxs *xxs = bytes;
+    const block_iq2_xs *xs = bytes;
+    const block_iq2_s *s = bytes;
+    const uint64_t *codewords[CODES / 8], *masks[CODES / 8];
+    UNROLL for (int i = 0; i < CODES / 8; i++) {
+        const int n = 2 * at + i;
+        if (type == APR_IQ2_XXS) {
+            codewords[i] = &apr_iq2_xxs_codebook[xxs->groups[n / 4].indices[n % 4]];
+        } else if (type == APR_IQ2_XS) {
+            const uint16_t word = read_u16(&xs->qs[n / 2][n % 2 * 2]);
+            codewords[i] = &apr_iq2_xs_codebook[word & 511];
+            masks[i] = &apr_even_sign_masks[word >> 9];
+        } else {
+            codewords[i] = &apr_iq2_s_codebook[s->qs[n] | bit_field(s->qh[n / 4], n % 4 * 2, 2) << 8];
+        }
+    }
+    return signed_codes(gather_eights(codewords),
+                        type == APR_IQ2_XXS  ? even_code_masks(read_u32(xxs->groups[at / 2].signs_and_s), at)
+                        : type == APR_IQ2_XS ? gather_eights(masks)
+                                             : code_masks(read_u32(s->signs + at / 2 * 4), at),
+                        43);
+}
+#endif
+
 /* Encoding */
 
 INLINE codebook_format format_of(apr_type type) {
@@ -112,10 +154,22 @@ CODEBOOK_DECODER(IQ2_S, decode_iq2_s)
 CODEBOOK_ENCODER(IQ2_XXS)
 CODEBOOK_ENCODER(IQ2_XS)
 CODEBOOK_ENCODER(IQ2_S)
+INT8_KERNELS(IQ2_XXS)
+INT8_KERNELS(IQ2_XS)
+INT8_KERNELS(IQ2_S)
 
-const apr_kernels KERNELS(IQ2_XXS) = {
-    .decode = decode_IQ2_XXS, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ2_XXS, USES_IMPORTANCE};
-const apr_kernels KERNELS(IQ2_XS) = {
-    .decode = decode_IQ2_XS, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ2_XS, USES_IMPORTANCE};
-const apr_kernels KERNELS(IQ2_S) = {
-    .decode = decode_IQ2_S, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ2_S, USES_IMPORTANCE};
+const apr_kernels KERNELS(IQ2_XXS) = {.decode = decode_IQ2_XXS,
+                                      .find_invalid = find_invalid_leading_scale,
+                                      .encode = encode_IQ2_XXS,
+                                      USES_IMPORTANCE,
+                                      .int8 = INT8_OF(IQ2_XXS)};
+const apr_kernels KERNELS(IQ2_XS) = {.decode = decode_IQ2_XS,
+                                     .find_invalid = find_invalid_leading_scale,
+                                     .encode = encode_IQ2_XS,
+                                     USES_IMPORTANCE,
+                                     .int8 = INT8_OF(IQ2_XS)};
+const apr_kernels KERNELS(IQ2_S) = {.decode = decode_IQ2_S,
+                                    .find_invalid = find_invalid_leading_scale,
+                                    .encode = encode_IQ2_S,
+                                    USES_IMPORTANCE,
+                                    .int8 = INT8_OF(IQ2_S)};

@@ -59,6 +59,39 @@ INLINE void decode_iq3_s(apr_type type, const void *bytes, float *y) {
     }
 }
 
+#if LANES > 1
+INLINE code_format code_format_of(apr_type type) {
+    const int greatest = type == APR_IQ3_S ? 15 : 62;
+    return (code_format){.top = 2 * greatest, .zero = greatest, .group = 32};
+}
+
+INLINE void unpack_scales(apr_type type, bool for_product, const void *bytes, block_scales *out) {
+    const block_iq3_xxs *xxs = bytes;
+    const block_iq3_s *s = bytes;
+    if (type == APR_IQ3_S) {
+        odd_multiples(nibbles_in_order(read_u32(s->scales)), 8, read_d(s->d), out);
+        return;
+    }
+    const vbytes halves = odd_bytes(read_bytes(&xxs->signs_and_s[0]), read_bytes(&xxs->signs_and_s[4]));
+    odd_multiples(odd_bytes(halves, halves) >> 4, 8, read_d(xxs->d) * 0.25f, out);
+}
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    const block_iq3_xxs *xxs = bytes;
+    const block_iq3_s *s = bytes;
+    const uint32_t *codewords[CODES / 4];
+    UNROLL for (int i = 0; i < CODES / 4; i++) {
+        const int n = 4 * at + i;
+        codewords[i] = type == APR_IQ3_S
+                           ? &apr_iq3_s_codebook[s->qs[n] | bit_field(s->qh[n / 8], n % 8, 1) << 8]
+                           : &apr_iq3_xxs_codebook[xxs->qs[n]];
+    }
+    const vcodes masks = type == APR_IQ3_S ? code_masks(read_u32(s->signs + at / 2 * 4), at)
+                                           : even_code_masks(read_u32(xxs->signs_and_s[at / 2]), at);
+    return signed_codes(gather_fours(codewords), masks, code_format_of(type).zero);
+}
+#endif
+
 /* Encoding */
 
 INLINE codebook_format format_of(apr_type type) {
@@ -90,8 +123,16 @@ CODEBOOK_DECODER(IQ3_XXS, decode_iq3_xxs)
 CODEBOOK_DECODER(IQ3_S, decode_iq3_s)
 CODEBOOK_ENCODER(IQ3_XXS)
 CODEBOOK_ENCODER(IQ3_S)
+INT8_KERNELS(IQ3_XXS)
+INT8_KERNELS(IQ3_S)
 
-const apr_kernels KERNELS(IQ3_XXS) = {
-    .decode = decode_IQ3_XXS, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ3_XXS, USES_IMPORTANCE};
-const apr_kernels KERNELS(IQ3_S) = {
-    .decode = decode_IQ3_S, .find_invalid = find_invalid_leading_scale, .encode = encode_IQ3_S, USES_IMPORTANCE};
+const apr_kernels KERNELS(IQ3_XXS) = {.decode = decode_IQ3_XXS,
+                                      .find_invalid = find_invalid_leading_scale,
+                                      .encode = encode_IQ3_XXS,
+                                      USES_IMPORTANCE,
+                                      .int8 = INT8_OF(IQ3_XXS)};
+const apr_kernels KERNELS(IQ3_S) = {.decode = decode_IQ3_S,
+                                    .find_invalid = find_invalid_leading_scale,
+                                    .encode = encode_IQ3_S,
+                                    USES_IMPORTANCE,
+                                    .int8 = INT8_OF(IQ3_S)};

@@ -65,6 +65,15 @@ INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, 
 INLINE tiling tiling_of(apr_type type, int inputs) {
     return type == APR_IQ4_NL ? (tiling){most_outputs(inputs), .scale_sums = true} : (tiling){.outputs = 1};
 }
+
+INLINE code_format code_format_of(apr_type type) {
+    return (code_format){.top = 255, .zero = ZERO_OF_BYTES, .group = BLOCK};
+}
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    const uint8_t *qs = (const uint8_t *)bytes + qs_offset(type, (size_t)at / 2);
+    return look_up_levels(LEVELS, ZERO_OF_BYTES, nibble_codes(qs, at));
+}
 #endif
 
 /* Encoding */
@@ -137,14 +146,18 @@ SEARCH_ENCODER(IQ4_NL)
 SEARCH_ENCODER(IQ4_XS)
 UNPACKING_KERNELS(IQ4_NL, decode_block)
 UNPACKING_KERNELS(IQ4_XS, decode_block)
+INT8_KERNELS(IQ4_NL)
+INT8_KERNELS(IQ4_XS)
 
 const apr_kernels KERNELS(IQ4_NL) = {.decode = decode_IQ4_NL,
                                      .find_invalid = find_invalid_leading_scale,
                                      .encode = encode_IQ4_NL,
                                      USES_IMPORTANCE,
-                                     .multiply = multiply_IQ4_NL};
+                                     .multiply = multiply_IQ4_NL,
+                                     .int8 = INT8_OF(IQ4_NL)};
 const apr_kernels KERNELS(IQ4_XS) = {.decode = decode_IQ4_XS,
                                      .find_invalid = find_invalid_leading_scale,
                                      .encode = encode_IQ4_XS,
                                      USES_IMPORTANCE,
-                                     .multiply = multiply_IQ4_XS};
+                                     .multiply = multiply_IQ4_XS,
+                                     .int8 = INT8_OF(IQ4_XS)};

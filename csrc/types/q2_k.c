@@ -41,6 +41,14 @@ INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, 
 }
 
 INLINE tiling tiling_of(apr_type type, int inputs) { return (tiling){.outputs = 1}; }
+
+INLINE code_format code_format_of(apr_type type) {
+    return (code_format){.top = 3, .group = 16, .has_min = true};
+}
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    return two_bit_codes(((const block_q2_k *)bytes)->qs, at, 0);
+}
 #endif
 
 /* Encoding */
@@ -84,9 +92,11 @@ INLINE void pack_codes(apr_type type, packed_blocks *out, size_t j, size_t quad,
 
 SEARCH_ENCODER(Q2_K)
 UNPACKING_KERNELS(Q2_K, decode_block)
+INT8_KERNELS(Q2_K)
 
 const apr_kernels KERNELS(Q2_K) = {.decode = decode_Q2_K,
                                    .find_invalid = find_invalid,
                                    .encode = encode_Q2_K,
                                    USES_IMPORTANCE,
-                                   .multiply = multiply_Q2_K};
+                                   .multiply = multiply_Q2_K,
+                                   .int8 = INT8_OF(Q2_K)};

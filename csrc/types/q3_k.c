@@ -44,6 +44,13 @@ INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, 
 }
 
 INLINE tiling tiling_of(apr_type type, int inputs) { return (tiling){.outputs = 1}; }
+
+INLINE code_format code_format_of(apr_type type) { return (code_format){.top = 7, .zero = 4, .group = 16}; }
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    const block_q3_k *block = bytes;
+    return two_bit_codes(block->qs, at, 0) | code_fields(block->hmask + at % 2 * SLICE, at / 2, 1, 2);
+}
 #endif
 
 /* Encoding */
@@ -90,9 +97,11 @@ INLINE void pack_codes(apr_type type, packed_blocks *out, size_t j, size_t quad,
 
 SEARCH_ENCODER(Q3_K)
 UNPACKING_KERNELS(Q3_K, decode_block)
+INT8_KERNELS(Q3_K)
 
 const apr_kernels KERNELS(Q3_K) = {.decode = decode_Q3_K,
                                    .find_invalid = find_invalid_trailing_scale,
                                    .encode = encode_Q3_K,
                                    USES_IMPORTANCE,
-                                   .multiply = multiply_Q3_K};
+                                   .multiply = multiply_Q3_K,
+                                   .int8 = INT8_OF(Q3_K)};

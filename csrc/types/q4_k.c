@@ -48,7 +48,7 @@ static size_t find_invalid(apr_type type, const uint8_t *blocks, size_t count) {
 }
 
 #if LANES > 1
-/* For Q4_K's product: the eight scales and then the eight minimums, all in `scale`, from one vector of bytes.
+/* For a product: the eight scales and then the eight minimums, from one vector of bytes.
  */
 INLINE void unpack_scales_together(const uint8_t *block, block_scales *out) {
     const vbytes head = read_bytes(block);
@@ -66,11 +66,12 @@ INLINE void unpack_scales_together(const uint8_t *block, block_scales *out) {
         vfloat super_scale = LANES > 8 ? pick(is_scale, d, minus_dmin) : i * LANES < 8 ? d : minus_dmin;
         write_floats(out->scale + i * LANES, to_float(widen((vbytes)factors, i)) * super_scale);
     }
+    memcpy(out->min, out->scale + 8, 8 * sizeof(float));
 }
 
 INLINE void unpack_scales(apr_type type, bool for_product, const void *bytes, block_scales *out) {
     const uint8_t *block = bytes;
-    if (for_product && type == APR_Q4_K) {
+    if (for_product) {
         unpack_scales_together(block, out);
         return;
     }
@@ -96,6 +97,16 @@ INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, 
 
 INLINE tiling tiling_of(apr_type type, int inputs) {
     return (tiling){.outputs = type == APR_Q5_K ? 1 : inputs == 1 && LANES == 16 ? 4 : 2};
+}
+
+INLINE code_format code_format_of(apr_type type) {
+    return (code_format){.top = type == APR_Q5_K ? 31 : 15, .group = 32, .has_min = true};
+}
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    const uint8_t *half = (const uint8_t *)bytes + at % 2 * SLICE;
+    const vcodes low = code_fields(half + qs_offset(type) + at / 4 * 32, at / 2 % 2 * 4, 4, 0);
+    return type == APR_Q5_K ? low | code_fields(half + QH, at / 2, 1, 4) : low;
 }
 #endif
 
@@ -142,14 +153,18 @@ SEARCH_ENCODER(Q4_K)
 SEARCH_ENCODER(Q5_K)
 UNPACKING_KERNELS(Q4_K, decode_block)
 UNPACKING_KERNELS(Q5_K, decode_block)
+INT8_KERNELS(Q4_K)
+INT8_KERNELS(Q5_K)
 
 const apr_kernels KERNELS(Q4_K) = {.decode = decode_Q4_K,
                                    .find_invalid = find_invalid,
                                    .encode = encode_Q4_K,
                                    USES_IMPORTANCE,
-                                   .multiply = multiply_Q4_K};
+                                   .multiply = multiply_Q4_K,
+                                   .int8 = INT8_OF(Q4_K)};
 const apr_kernels KERNELS(Q5_K) = {.decode = decode_Q5_K,
                                    .find_invalid = find_invalid,
                                    .encode = encode_Q5_K,
                                    USES_IMPORTANCE,
-                                   .multiply = multiply_Q5_K};
+                                   .multiply = multiply_Q5_K,
+                                   .int8 = INT8_OF(Q5_K)};

@@ -40,6 +40,14 @@ INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, 
 }
 
 INLINE tiling tiling_of(apr_type type, int inputs) { return (tiling){.outputs = 1}; }
+
+INLINE code_format code_format_of(apr_type type) { return (code_format){.top = 63, .zero = 32, .group = 16}; }
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    const block_q6_k *block = bytes;
+    return code_fields(block->ql + at / 8 * 64 + at % 4 * 16, at / 4 % 2 * 4, 4, 0) |
+           two_bit_codes(block->qh, at, 4);
+}
 #endif
 
 /* Encoding */
@@ -79,9 +87,11 @@ INLINE void pack_codes(apr_type type, packed_blocks *out, size_t j, size_t quad,
 
 SEARCH_ENCODER(Q6_K)
 UNPACKING_KERNELS(Q6_K, decode_block)
+INT8_KERNELS(Q6_K)
 
 const apr_kernels KERNELS(Q6_K) = {.decode = decode_Q6_K,
                                    .find_invalid = find_invalid_trailing_scale,
                                    .encode = encode_Q6_K,
                                    USES_IMPORTANCE,
-                                   .multiply = multiply_Q6_K};
+                                   .multiply = multiply_Q6_K,
+                                   .int8 = INT8_OF(Q6_K)};

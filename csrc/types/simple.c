@@ -62,6 +62,18 @@ INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, 
 INLINE tiling tiling_of(apr_type type, int inputs) {
     return (tiling){most_outputs(inputs), .scale_sums = !has_minimum(type) && !scales_nibbles(type)};
 }
+
+INLINE code_format code_format_of(apr_type type) {
+    if (type == APR_Q8_0) return (code_format){.top = 255, .zero = ZERO_OF_BYTES, .group = BLOCK};
+    return (code_format){top_code(type), code_of_zero(type), BLOCK, has_minimum(type)};
+}
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    const uint8_t *block = bytes, *qs = block + qs_offset(type);
+    if (type == APR_Q8_0) return read_codes(qs + SLICE * at) ^ (uint8_t)ZERO_OF_BYTES;
+    const vcodes low = nibble_codes(qs, at);
+    return has_fifth_bit(type) ? low | (code_masks(read_u32(block + qh_offset(type)), at) & 16) : low;
+}
 #endif
 
 /* Encoding: plain rounding, or with importance a search */
@@ -120,26 +132,38 @@ UNPACKING_KERNELS(Q4_1, decode_block)
 UNPACKING_KERNELS(Q5_0, decode_block)
 UNPACKING_KERNELS(Q5_1, decode_block)
 UNPACKING_KERNELS(Q8_0, decode_block)
+INT8_KERNELS(Q4_0)
+INT8_KERNELS(Q4_1)
+INT8_KERNELS(Q5_0)
+INT8_KERNELS(Q5_1)
+INT8_KERNELS(Q8_0)
 
 const apr_kernels KERNELS(Q4_0) = {.decode = decode_Q4_0,
                                    .find_invalid = find_invalid,
                                    .encode = encode_Q4_0,
                                    USES_IMPORTANCE,
-                                   .multiply = multiply_Q4_0};
+                                   .multiply = multiply_Q4_0,
+                                   .int8 = INT8_OF(Q4_0)};
 const apr_kernels KERNELS(Q4_1) = {.decode = decode_Q4_1,
                                    .find_invalid = find_invalid,
                                    .encode = encode_Q4_1,
                                    USES_IMPORTANCE,
-                                   .multiply = multiply_Q4_1};
+                                   .multiply = multiply_Q4_1,
+                                   .int8 = INT8_OF(Q4_1)};
 const apr_kernels KERNELS(Q5_0) = {.decode = decode_Q5_0,
                                    .find_invalid = find_invalid,
                                    .encode = encode_Q5_0,
                                    USES_IMPORTANCE,
-                                   .multiply = multiply_Q5_0};
+                                   .multiply = multiply_Q5_0,
+                                   .int8 = INT8_OF(Q5_0)};
 const apr_kernels KERNELS(Q5_1) = {.decode = decode_Q5_1,
                                    .find_invalid = find_invalid,
                                    .encode = encode_Q5_1,
                                    USES_IMPORTANCE,
-                                   .multiply = multiply_Q5_1};
-const apr_kernels KERNELS(Q8_0) = {
-    .decode = decode_Q8_0, .find_invalid = find_invalid, .encode = encode_Q8_0, .multiply = multiply_Q8_0};
+                                   .multiply = multiply_Q5_1,
+                                   .int8 = INT8_OF(Q5_1)};
+const apr_kernels KERNELS(Q8_0) = {.decode = decode_Q8_0,
+                                   .find_invalid = find_invalid,
+                                   .encode = encode_Q8_0,
+                                   .multiply = multiply_Q8_0,
+                                   .int8 = INT8_OF(Q8_0)};

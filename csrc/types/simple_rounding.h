@@ -148,7 +148,7 @@ INLINE vint round_to_code(apr_type to, vfloat x, vfloat inverse, vfloat minimum)
     return truncated(scaled + (vfloat)(((vuint)scaled & 0x80000000) | bits_of(0x1.fffffep-2f)));
 }
 
-INLINE void write_codes(apr_type to, uint8_t *block, const vint codes[PER_BLOCK]) {
+INLINE void write_rounded(apr_type to, uint8_t *block, const vint codes[PER_BLOCK]) {
     uint8_t *qs = block + qs_offset(to);
     vbytes low, high;
     narrow(codes, &low, &high);
@@ -196,7 +196,7 @@ INLINE void round_blocks(apr_type from, apr_type to, const uint8_t *src, const p
         UNROLL for (size_t i = 0; i < PER_BLOCK; i++)
             codes[i] = round_to_code(to, read_elements(from, src, i * LANES), inverse, minimum);
         memcpy(dst, &scales->d_and_m[block], qh_offset(to));
-        write_codes(to, dst, codes);
+        write_rounded(to, dst, codes);
     }
 }
 

@@ -78,6 +78,37 @@ INLINE vfloat unpack_vector(apr_type type, bool for_product, const void *bytes, 
 INLINE tiling tiling_of(apr_type type, int inputs) {
     return (tiling){length_of(type) == SUPER_BLOCK ? 1 : 2, .scale_sums = true};
 }
+
+INLINE code_format code_format_of(apr_type type) {
+    return (code_format){.top = 3, .zero = 1, .group = (int)length_of(type)};
+}
+
+INLINE vcodes unpack_codes(apr_type type, const void *bytes, int at) {
+    const uint8_t *qs = (const uint8_t *)bytes + qs_offset(type);
+    if (type == APR_TQ2_0) return two_bit_codes(qs, at, 0);
+    if (type == APR_Q1_0) return code_masks(read_u32(qs + at / 2 * 4), at) & 2;
+    if (type == APR_TQ1_0) {
+        /* Less 128, fractions compare as signed bytes, and tripling keeps that offset. */
+        typedef int8_t signed_codes __attribute__((vector_size(CODES)));
+        const vbytes middle = read_bytes(qs + 32);
+        vcodes fractions = at < 10   ? read_codes(qs + at % 2 * SLICE)
+                           : at < 14 ? joined(middle, middle + middle + middle)
+                                     : joined(leading_digits(qs, at), leading_digits(qs, 15));
+        fractions ^= 128;
+        const int digits = at < 10 ? at / 2 : at < 14 ? at - 10 : 0;
+        UNROLL for (int digit = 0; digit < digits; digit++) {
+            vcodes twice = fractions + fractions;
+            KEEP_IN_REGISTER(twice); /* or the sums would become products, which x86 lacks for bytes */
+            fractions += twice;
+        }
+        return (vcodes)(-((signed_codes)fractions > 85 - 128) - ((signed_codes)fractions > 170 - 128));
+    }
+    /* Each word gets its slice's four bytes and keeps one field of each. Then they are put in order. */
+    const vcodes place = places(at), eight = (vcodes)((vcode_longs){0} + read_u64(qs + at / 2 * 8));
+    const vcode_words words = (vcode_words)look_up_codes(eight, (place & 3) | place >> 4 << 2);
+    return look_up_codes((vcodes)(words >> (word_places(at) >> 1 & 6)) & 3,
+                         (place & 3) << 2 | (place >> 2 & 3));
+}
 #endif
 
 /* Encoding */
@@ -140,20 +171,28 @@ UNPACKING_KERNELS(Q1_0, decode_block)
 UNPACKING_KERNELS(Q2_0, decode_block)
 UNPACKING_KERNELS(TQ1_0, decode_block)
 UNPACKING_KERNELS(TQ2_0, decode_block)
+INT8_KERNELS(Q1_0)
+INT8_KERNELS(Q2_0)
+INT8_KERNELS(TQ1_0)
+INT8_KERNELS(TQ2_0)
 
 const apr_kernels KERNELS(Q1_0) = {.decode = decode_Q1_0,
                                    .find_invalid = find_invalid_leading_scale,
                                    .encode = encode_Q1_0,
-                                   .multiply = multiply_Q1_0};
+                                   .multiply = multiply_Q1_0,
+                                   .int8 = INT8_OF(Q1_0)};
 const apr_kernels KERNELS(Q2_0) = {.decode = decode_Q2_0,
                                    .find_invalid = find_invalid_leading_scale,
                                    .encode = encode_Q2_0,
-                                   .multiply = multiply_Q2_0};
+                                   .multiply = multiply_Q2_0,
+                                   .int8 = INT8_OF(Q2_0)};
 const apr_kernels KERNELS(TQ1_0) = {.decode = decode_TQ1_0,
                                     .find_invalid = find_invalid_trailing_scale,
                                     .encode = encode_TQ1_0,
-                                    .multiply = multiply_TQ1_0};
+                                    .multiply = multiply_TQ1_0,
+                                    .int8 = INT8_OF(TQ1_0)};
 const apr_kernels KERNELS(TQ2_0) = {.decode = decode_TQ2_0,
                                     .find_invalid = find_invalid_trailing_scale,
                                     .encode = encode_TQ2_0,
-                                    .multiply = multiply_TQ2_0};
+                                    .multiply = multiply_TQ2_0,
+                                    .int8 = INT8_OF(TQ2_0)};

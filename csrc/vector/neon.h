@@ -109,3 +109,5 @@ INLINE void unzip(vbytes a, vbytes b, vbytes *even, vbytes *odd) {
     *even = vuzp1q_u8(a, b);
     *odd = vuzp2q_u8(a, b);
 }
+
+#include "neon_integers.h"

@@ -29,3 +29,5 @@ INLINE void unzip(vbytes a, vbytes b, vbytes *even, vbytes *odd) {
 
 INLINE void stream_bytes(void *to, vbytes v) { _mm_stream_si128(to, (__m128i)v); }
 INLINE void finish_streaming(void) { _mm_sfence(); }
+
+#include "x86_integers.h"

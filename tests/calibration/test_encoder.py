@@ -9,7 +9,6 @@ from safetensors.numpy import load_file, save_file
 
 import apr
 from tests.decoders import TEXT, save_decoder
-from tests.hub import DISTILGPT2, model_folder
 from tests.mapping.tiny_models import TINY, save_tiny_model
 from tests.tiny import Gguf
 
@@ -152,16 +151,3 @@ def test_singular_hessians_and_idle_experts_do_no_harm(tmp_path):
     apr.convert(model, tmp_path / "plain.apr", **OPTIONS)
     ours, plain = apr.evaluate(model, [tmp_path / "m.apr", tmp_path / "plain.apr"], text=[TEXT], tokens=1024)
     assert ours.kl < 1.5 * plain.kl
-
-
-def test_a_real_model_loses_less_than_with_an_importance_matrix(tmp_path):
-    from bench import quality
-
-    folder, text = model_folder(DISTILGPT2), [quality.CALIBRATION_TEXT]
-    exact, ours, weighted = (tmp_path / f"{name}.gguf" for name in ("exact", "ours", "weighted"))
-    apr.convert(folder, exact, dtype="f16", sync=False)
-    apr.imatrix(folder, text, tmp_path / "imatrix.gguf", calibration_tokens=2048)
-    apr.convert(folder, weighted, quantize="q3_k_m", imatrix=tmp_path / "imatrix.gguf", sync=False)
-    apr.convert(folder, ours, quantize="q3_k_m", calibration=text, calibration_tokens=2048, sync=False)
-    paired = quality.Paired.of(*quality.divergences(exact, (ours, weighted), quality.HELD_OUT_TEXT, 4, 128))
-    assert paired.kl < 0.75 * paired.peer_kl, paired

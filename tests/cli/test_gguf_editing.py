@@ -17,14 +17,18 @@ TEMPLATE = "{% for m in messages %}\n«{{ m.content }}»\n{% endfor %}"
 @pytest.fixture
 def before(tmp_path):
     folder = tiny.write_folder(tmp_path / "model", *tiny.decoder(layers=2))
-    apr.convert(folder, tmp_path / "m.gguf", quantize="q8_0", metadata={"general.license": "other"}, sync=False)
+    apr.convert(
+        folder, tmp_path / "m.gguf", quantize="q8_0", metadata={"general.license": "other"}, sync=False
+    )
     return Gguf(tmp_path / "m.gguf")
 
 
 def changed_keys(after, before):
     np.testing.assert_equal(after.tensors, before.tensors)
     assert after.types == before.types
-    return {name for name in {*after.stored, *before.stored} if after.stored.get(name) != before.stored.get(name)}
+    return {
+        name for name in {*after.stored, *before.stored} if after.stored.get(name) != before.stored.get(name)
+    }
 
 
 def test_only_the_named_keys_change_and_no_tensor_is_decoded(run, before, monkeypatch):
@@ -72,7 +76,9 @@ def test_of_a_split_model_only_the_first_part_changes(run, before):
 
 def test_a_card_sets_the_keys_that_llama_cpp_s_converter_takes_from_it(run, before):
     assert "license: other" in run("card", "m.gguf").output
-    Path("README.md").write_text("---\nlicense: mit\nlanguage: [de]\nbase_model: a/b\n---\n\n# Pets\n\nCats.\n")
+    Path("README.md").write_text(
+        "---\nlicense: mit\nlanguage: [de]\nbase_model: a/b\n---\n\n# Pets\n\nCats.\n"
+    )
     run("card", "m.gguf", "--set", "README.md")
     after = Gguf("m.gguf")
     assert all(name.startswith(("general.", "apr.")) for name in changed_keys(after, before))

@@ -30,7 +30,8 @@ COMMAND_LINES = [
     "--output-tensor-type q4_1 tied.gguf q4_k_m",
     "--pure --output-tensor-type q4_1 tied.gguf q4_k_m",
     "--output-tensor-type q4_1 --token-embedding-type q5_0 tied.gguf q4_k_m",
-    r"--tensor-type \.[0-2]\.FFN_down=q8_0 --tensor-type ffn_(up|down)=q2_k --tensor-type norm=q4_0 in.gguf 15",
+    r"--tensor-type \.[0-2]\.FFN_down=q8_0 --tensor-type ffn_(up|down)=q2_k in.gguf 15",
+    "--tensor-type norm=q4_0 in.gguf 15",
     "--tensor-type-file types.txt --tensor-type attn=q5_1 in.gguf q4_k_m",
     "--tensor-type attn=q5_1 --tensor-type-file types.txt in.gguf q4_k_m",
     "--tensor-type attn=q5_1 in.gguf f16",
@@ -38,7 +39,8 @@ COMMAND_LINES = [
     "--imatrix imatrix.gguf --include-weights attn_v --include-weights blk.1. in.gguf q4_0",
     "--imatrix imatrix.gguf --exclude-weights ffn in.gguf iq4_xs",
     "--prune-layers 0,5 --prune-layers 6 --imatrix imatrix.gguf --tensor-type blk.0=q8_0 in.gguf q4_k_m",
-    "--override-kv a.b=int:7 --override-kv general.name=str:A=B:c --override-kv llama.rope.freq_base=float:1e4 "
+    "--override-kv a.b=int:7 --override-kv general.name=str:A=B:c in.gguf q8_0",
+    "--override-kv llama.rope.freq_base=float:1e4 in.gguf q8_0",
     "--override-kv tokenizer.ggml.add_bos_token=bool:true --override-kv general.file_type=int:3 in.gguf q8_0",
     "split-00001-of-00003.gguf q4_0",
     "--keep-split split-00001-of-00003.gguf q4_0",
@@ -57,9 +59,13 @@ def inputs(tmp_path_factory):
         apr.convert(model, folder / f"{name}.gguf", dtype="f16", sync=False)
     apr.convert(folder / "in.gguf", folder / "q8.gguf", quantize="q8_0", sync=False)
     apr.convert(folder / "in.gguf", folder / "split.gguf", shard_size="2.5MB", sync=False)
-    matrices = [name for name, dtype in Gguf(folder / "in.gguf").types.items() if dtype == "F16" and "blk" in name]
+    matrices = [
+        name for name, dtype in Gguf(folder / "in.gguf").types.items() if dtype == "F16" and "blk" in name
+    ]
     weights = np.random.default_rng(0).lognormal(0, 2, (len(matrices), 1, 256))
-    tiny.write_imatrix(folder / "imatrix.gguf", {n: (w, [[1]]) for n, w in zip(matrices, weights, strict=True)})
+    tiny.write_imatrix(
+        folder / "imatrix.gguf", {n: (w, [[1]]) for n, w in zip(matrices, weights, strict=True)}
+    )
     (folder / "types.txt").write_text("attn_q=q8_0 attn_k=f16\n\nattn_v=q6_k\n")
     return folder
 

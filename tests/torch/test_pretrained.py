@@ -59,10 +59,10 @@ def test_a_signed_and_encrypted_language_model(torch, transformers, path, keys):
         apr.torch.from_pretrained(path, trust=keys / "other_signer.pub", identity=keys.alice)
 
 
-def test_gpt2_dequantizes_its_conv1d(torch, transformers, path):
+def test_gpt2_keeps_its_conv1d_quantized(torch, transformers, path):
     apr.convert(model_folder(GPT2), path, quantize="q4_k_m", sync=False)
     model, tokenizer = apr.torch.from_pretrained(path)
-    assert type(model.transformer.h[0].attn.c_attn.weight) is torch.nn.Parameter
+    assert model.transformer.h[0].mlp.c_fc.weight.blocks.dtype == "Q4_K"
     assert model.lm_head.weight.blocks.dtype == "Q6_K"
     reference = with_dequantized_weights(transformers.GPT2LMHeadModel, model_folder(GPT2), path)
     assert_same_logits(torch, model, reference, torch.tensor([tokenizer(TEXTS[0]).input_ids]))

@@ -1,0 +1,30 @@
+"""The least that loading or checking a file can cost, on two threads."""
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+
+def _by_halves(work, size):
+    with ThreadPoolExecutor(1) as other:
+        first = other.submit(work, slice(0, size // 2))
+        return work(slice(size // 2, size)), first.result()
+
+
+def read_in_halves(path):
+    """Into fresh memory, for which NumPy asks for huge pages."""
+    content = np.empty(os.path.getsize(path), np.uint8)
+    with open(path, "rb") as file:
+        assert sum(
+            _by_halves(lambda half: os.preadv(file.fileno(), [content[half]], half.start), len(content))
+        ) == len(content)
+    return content
+
+
+def checksum_of_halves(path, checksum):
+    """`checksum` must release the GIL. The map is returned, so that closing it is not timed."""
+    with open(path, "rb") as file:
+        view = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+    return _by_halves(lambda half: checksum(view[half]), len(view)), view

@@ -1,0 +1,168 @@
+/* A type's part in the product with 8-bit activations: the kernel for a few rows of x, which multiplies codes
+ * as they are unpacked, and the unpacking of rows for the kernel for many (int8.c).
+ *
+ * INT8_KERNELS(Q4_K) defines what INT8_OF(Q4_K) points to. */
+
+#if LANES == 1
+#define INT8_KERNELS(type)
+#define INT8_OF(type) NULL
+#else
+#define INT8_KERNELS(type)                                                                        \
+    static code_format format_##type(void) { return code_format_of(APR_##type); }                 \
+    static void multiply_int8_##type(const apr_product *product, const rounded_inputs *x) {       \
+        if (x->has_dot_instruction) multiply_codes(APR_##type, true, product, x);                 \
+        else multiply_codes(APR_##type, false, product, x);                                       \
+    }                                                                                             \
+    static void unpack_##type(const uint8_t *blocks, size_t count, uint8_t *codes, float *scales, \
+                              float *mins) {                                                      \
+        unpack_row(APR_##type, blocks, count, codes, scales, mins);                               \
+    }                                                                                             \
+    static const apr_int8_kernels int8_##type = {format_##type, multiply_int8_##type, unpack_##type};
+#define INT8_OF(type) &int8_##type
+
+/* The type's file defines these. The codes are those from slice number `at` on, which is a constant. */
+INLINE code_format code_format_of(apr_type type);
+INLINE vcodes unpack_codes(apr_type type, const void *block, int at);
+
+/* Helpers for unpack_codes */
+
+/* The place of each code in its run of 32. */
+INLINE vcodes places(int at) {
+    const vbytes first = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#if CODES == 32
+    return (void)first, (void)at, (vcodes){0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                                           16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+#else
+    return first + (uint8_t)(at % 2 * SLICE);
+#endif
+}
+
+/* The place of each word's first code. */
+INLINE vcode_words word_places(int at) { return (vcode_words)places(at) & 31; }
+
+/* The `width` bits at `position` of each byte, moved to position `to`. */
+INLINE vcodes code_fields(const uint8_t *bytes, int position, int width, int to) {
+    const vcode_words words = (vcode_words)read_codes(bytes);
+    return (vcodes)(position > to ? words >> (position - to) : words << (to - position)) &
+           (uint8_t)(((1 << width) - 1) << to);
+}
+
+/* Of 256 two-bit fields in 64 bytes, where a byte holds elements 32 apart. */
+INLINE vcodes two_bit_codes(const uint8_t *bytes, int at, int to) {
+    return code_fields(bytes + at / 8 * 32 + at % 2 * SLICE, at / 2 % 4 * 2, 2, to);
+}
+
+/* Of a run of 32 that is the low nibbles of sixteen bytes, and then their high nibbles. */
+INLINE vcodes nibble_codes(const uint8_t *bytes, int at) {
+    return (vcodes)((vcode_words)repeated_bytes(read_bytes(bytes)) >> (word_places(at) >> 4 << 2)) & 15;
+}
+
+/* All ones where a run of 32 has its bit set. */
+INLINE vcodes code_masks(uint32_t bits, int at) {
+    const vcodes bit = (vcodes)((vcode_longs){0} + 0x8040201008040201);
+    return (vcodes)((look_up_codes((vcodes)((vcode_words){0} + bits), places(at) >> 3) & bit) == bit);
+}
+
+/* levels[index] + zero, for indices below 16. */
+INLINE vcodes look_up_levels(const int8_t levels[16], int zero, vcodes index) {
+    return look_up_codes(repeated_bytes(read_bytes(levels) + (uint8_t)zero), index);
+}
+
+/* The kernels */
+
+enum { CODES_LEAD = 2048, SUMS = CODES / 4 }; /* bytes that are prefetched past the tile; lanes */
+
+INLINE vsums dot_codes(bool has_dot_instruction, vcodes codes, const int8_t *x) {
+    vdots dots = {0};
+    if (has_dot_instruction) DOT_INSTRUCTION(dots, codes, read_codes(x));
+    else dots = dots_by_pairs(codes, read_codes(x));
+    return __builtin_convertvector(dots, vsums);
+}
+
+/* The scales of a long block meet those of x in vectors. Loads then broadcast the products. */
+INLINE void add_long_block(apr_type type, bool has_dot_instruction, const uint8_t *block,
+                           const rounded_inputs *x, vsums sums[4]) {
+    const code_format format = code_format_of(type);
+    const int step = step_of(format);
+    block_scales own;
+    unpack_scales(type, true, block, &own);
+    _Alignas(CACHE_LINE) float factors[MAX_SLICES];
+    UNROLL for (int i = 0; i < SUPER_BLOCK / step; i += SUMS) {
+        const vsums scales =
+            format.group > BLOCK ? spread_floats(own.scale, CODES) : read_sums(own.scale + i);
+        write_sums(factors + i, scales * read_sums(x->scales + i));
+        if (format.has_min || format.zero)
+            sums[3] = fused_sums(format.has_min ? read_sums(own.min + i) : scales, read_sums(x->offsets + i),
+                                 sums[3]);
+    }
+    __asm__("" : "+m"(factors));
+    UNROLL for (int i = 0; i < SUPER_BLOCK; i += CODES) {
+        const vsums dots = dot_codes(has_dot_instruction, unpack_codes(type, block, i / SLICE), x->codes + i);
+        sums[i / CODES % 3] = fused_sums(dots, spread_floats(factors + i / step, step), sums[i / CODES % 3]);
+    }
+}
+
+INLINE void add_short_block(apr_type type, bool has_dot_instruction, const uint8_t *block,
+                            const rounded_inputs *x, vsums *sum) {
+    const code_format format = code_format_of(type);
+    const int step = step_of(format);
+    block_scales own;
+    unpack_scales(type, true, block, &own);
+    UNROLL for (int i = 0; i < (int)length_of(type); i += CODES) {
+        const vsums dots = dot_codes(has_dot_instruction, unpack_codes(type, block, i / SLICE), x->codes + i);
+        const vsums scales = spread_floats(x->scales + i / step, step),
+                    offsets = spread_floats(x->offsets + i / step, step) * (4.0f / (float)step),
+                    own_scales = spread_floats(own.scale + i / format.group, format.group);
+        if (format.has_min)
+            *sum = fused_sums(dots * scales, own_scales,
+                              fused_sums(offsets, spread_floats(own.min, CODES), *sum));
+        else *sum = fused_sums(fused_sums(dots, scales, offsets), own_scales, *sum);
+    }
+}
+
+INLINE void multiply_codes(apr_type type, bool has_dot_instruction, const apr_product *product,
+                           const rounded_inputs *all) {
+    const size_t length = length_of(type), size = bytes_of(type, length), columns = product->columns;
+    const size_t row_bytes = bytes_of(type, columns), step = (size_t)step_of(code_format_of(type));
+    const size_t outputs = length == SUPER_BLOCK ? 1 : 4; /* rows of short blocks share the loads of x */
+    for (size_t input = 0; input < product->inputs; input++)
+        for (size_t output = 0; output < product->outputs; output += outputs) {
+            const uint8_t *rows[4];
+            UNROLL for (size_t o = 0; o < outputs; o++)
+                rows[o] = (const uint8_t *)product->weights +
+                          min_size(output + o, product->outputs - 1) * row_bytes;
+            uintptr_t ahead = (uintptr_t)rows[0] + (outputs > 1) * outputs * row_bytes + CODES_LEAD;
+            rounded_inputs x = rounded_from(all, input * columns, step);
+            vsums sums[4] = {0};
+            for (size_t at = 0; at < row_bytes; at += size, ahead += outputs * size) {
+                UNROLL for (size_t byte = 0; byte < outputs * size; byte += CACHE_LINE)
+                    __builtin_prefetch((const void *)(ahead + byte));
+                if (outputs == 1) add_long_block(type, has_dot_instruction, rows[0] + at, &x, sums);
+                else UNROLL
+                    for (size_t o = 0; o < outputs; o++)
+                        add_short_block(type, has_dot_instruction, rows[o] + at, &x, &sums[o]);
+                x = rounded_from(&x, length, step);
+            }
+            if (outputs == 1) sums[0] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+            UNROLL for (size_t o = 0; o < outputs; o++)
+                if (output + o < product->outputs)
+                    write_f32(result_at(product, input, output + o), total_of(sums[o]));
+        }
+}
+
+INLINE void unpack_row(apr_type type, const uint8_t *block, size_t count, uint8_t *restrict codes,
+                       float *restrict scales, float *restrict mins) {
+    const code_format format = code_format_of(type);
+    const int length = (int)length_of(type), step = step_of(format);
+    for (size_t done = 0; done < count; done += (size_t)length, block += LAYOUTS[type].block_bytes) {
+        block_scales own;
+        unpack_scales(type, true, block, &own);
+        UNROLL for (int i = 0; i < length; i += step) {
+            *scales++ = own.scale[i / format.group];
+            if (format.has_min) *mins++ = own.min[i / format.group];
+        }
+        UNROLL for (int i = 0; i < length; i += CODES)
+            write_codes(codes + done + i, unpack_codes(type, block, i / SLICE));
+    }
+}
+#endif

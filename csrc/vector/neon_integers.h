@@ -1,0 +1,41 @@
+/* The operations of the 8-bit product on NEON. */
+
+#define CODES 16
+#include "integer_types.h"
+
+enum { ZERO_OF_BYTES = 0 }; /* Both factors are signed. */
+
+/* The compiler must not regroup the sums that lead to this value, which would take more registers. */
+#define KEEP_IN_REGISTER(vector) __asm__("" : "+w"(vector))
+
+/* A vector of one slice of sixteen codes takes only the first of two. */
+INLINE vcodes repeated_bytes(vbytes v) { return v; }
+INLINE vcodes joined(vbytes first, vbytes second) { return (void)second, first; }
+/* Each index is below 16, and picks a byte of its own slice of the table. */
+INLINE vcodes look_up_codes(vcodes table, vcodes index) { return vqtbl1q_u8(table, index); }
+
+/* Runs of eight or of four codes, each from an address of its own. */
+INLINE vcodes gather_eights(const uint64_t *const from[2]) {
+    return (vcodes)(uint64x2_t){*from[0], *from[1]};
+}
+INLINE vcodes gather_fours(const uint32_t *const from[4]) {
+    return (vcodes)(uint32x4_t){*from[0], *from[1], *from[2], *from[3]};
+}
+
+/* In each lane, the value for its four codes, where `group` codes share one. */
+INLINE vsums spread_floats(const float *values, int group) { return (void)group, vdupq_n_f32(*values); }
+INLINE vsums fused_sums(vsums a, vsums b, vsums c) { return vfmaq_f32(c, a, b); }
+INLINE float total_of(vsums v) { return vaddvq_f32(v); }
+
+/* Add to each lane the products of its four codes. It is written in assembly, so that the rest of a kernel
+ * can be compiled for CPUs without the instruction. */
+#define DOT_INSTRUCTION(sums, codes, x) \
+    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x))
+
+/* The same in two steps: sums of two products in 16 bits, and sums of two of those in 32. */
+INLINE vpairs multiply_pairs(vint codes, vint x) {
+    const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)x;
+    return (vpairs)vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+}
+INLINE vint add_pairs(vpairs v) { return vpaddlq_s16((int16x8_t)v); }
+INLINE vdots dots_by_pairs(vcodes codes, vcodes x) { return add_pairs(multiply_pairs((vint)codes, (vint)x)); }

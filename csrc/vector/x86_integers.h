@@ -1,0 +1,66 @@
+/* The operations of the 8-bit product on AVX2 and AVX-512. neon_integers.h says what they mean. */
+
+#define CODES 32
+#include "integer_types.h"
+
+/* x86 multiplies unsigned codes by signed activations, so a code of eight bits is stored with this added. */
+enum { ZERO_OF_BYTES = 128 };
+
+#define KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
+
+INLINE vcodes repeated_bytes(vbytes v) { return (vcodes)_mm256_broadcastsi128_si256((__m128i)v); }
+INLINE vcodes joined(vbytes first, vbytes second) {
+    return (vcodes)_mm256_set_m128i((__m128i)second, (__m128i)first);
+}
+INLINE vcodes look_up_codes(vcodes table, vcodes index) {
+    return (vcodes)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
+}
+
+/* A broadcast from memory takes no arithmetic unit, and a blend takes any. An insertion would take a shuffle.
+ */
+INLINE vcodes gather_eights(const uint64_t *const from[CODES / 8]) {
+    __m256i v[4];
+    UNROLL for (int i = 0; i < 4; i++)
+        v[i] = _mm256_set1_epi64x((long long)*from[i]);
+    return (vcodes)_mm256_blend_epi32(_mm256_blend_epi32(v[0], v[1], 0x0C),
+                                      _mm256_blend_epi32(v[2], v[3], 0xC0), 0xF0);
+}
+INLINE vcodes gather_fours(const uint32_t *const from[CODES / 4]) {
+    __m256i v[4];
+    UNROLL for (int i = 0; i < 4; i++)
+        v[i] = _mm256_blend_epi32(_mm256_set1_epi32((int)*from[2 * i]),
+                                  _mm256_set1_epi32((int)*from[2 * i + 1]), 0xAA);
+    return (vcodes)_mm256_blend_epi32(_mm256_blend_epi32(v[0], v[1], 0x0C),
+                                      _mm256_blend_epi32(v[2], v[3], 0xC0), 0xF0);
+}
+
+INLINE vsums spread_floats(const float *values, int group) {
+    const __m256 first = _mm256_set1_ps(values[0]);
+    return group < CODES ? _mm256_blend_ps(first, _mm256_set1_ps(values[1]), 0xF0) : first;
+}
+INLINE vsums fused_sums(vsums a, vsums b, vsums c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE float total_of(vsums v) {
+    __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    half += _mm_movehl_ps(half, half);
+    return half[0] + half[1];
+}
+
+/* VNNI is written in assembly, so that the rest of a kernel can be compiled for CPUs without it. */
+#if LANES == 16
+#define DOT_INSTRUCTION(sums, codes, x) __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x))
+INLINE vpairs multiply_pairs(vint codes, vint x) {
+    return (vpairs)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x);
+}
+INLINE vint add_pairs(vpairs v) { return (vint)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi16(1)); }
+#else
+#define DOT_INSTRUCTION(sums, codes, x) \
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(x))
+INLINE vpairs multiply_pairs(vint codes, vint x) {
+    return (vpairs)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
+}
+INLINE vint add_pairs(vpairs v) { return (vint)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1)); }
+#endif
+
+INLINE vdots dots_by_pairs(vcodes codes, vcodes x) {
+    return (vdots)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)codes, (__m256i)x), _mm256_set1_epi16(1));
+}
