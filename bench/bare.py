@@ -4,7 +4,7 @@ import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
+from apr.storage.pages import allocate
 
 
 def _by_halves(work, size):
@@ -14,8 +14,8 @@ def _by_halves(work, size):
 
 
 def read_in_halves(path):
-    """Into fresh memory, for which NumPy asks for huge pages."""
-    content = np.empty(os.path.getsize(path), np.uint8)
+    """Into fresh memory, of huge pages as apr's is."""
+    (content,) = allocate([os.path.getsize(path)])
     with open(path, "rb") as file:
         assert sum(
             _by_halves(lambda half: os.preadv(file.fileno(), [content[half]], half.start), len(content))

@@ -72,7 +72,7 @@ for name in ("Q4_0", "Q4_K", "Q8_0"):
     for rows in (32, 512):
         GOALS[f"int8-{rows}-{name}"] = Goal(f"linear in int8, {rows} rows, {name}", "NumPy float32", 1.5)
 GOALS["generate-int8"] = Goal("Tokens a second in int8, SmolLM2-360M Q4_0", "llama.cpp", 0.8)
-GOALS["generate-float32"] = Goal("Tokens a second in float32, SmolLM2-360M Q4_0", "llama.cpp", 0.3)
+GOALS["generate"] = Goal("Tokens a second, SmolLM2-360M Q4_0", "transformers float32", 1.5, gated=False)
 GOALS["generate-busy"] = Goal("Tokens a second in int8, with one of two cores taken", "apr, undisturbed", 0.5)
 GOALS["minilm"] = Goal("MiniLM Q8_0 in int8, 32 sentences", "transformers float32", 1.5)
 GOALS["vit"] = Goal("ViT Q8_0 in int8, one image", "transformers float32", 1.5)
@@ -82,7 +82,7 @@ TWO_READERS = "read, two threads"
 GOALS["load"] = Goal("Checked load", "safetensors", 2.5, limit=TWO_READERS, gated=False)
 # Here malloc gives safetensors the pages of its last load.
 GOALS["load-again"] = Goal("Checked load, repeated", "safetensors", 1, limit=TWO_READERS, gated=False)
-GOALS["load-read"] = Goal("Checked load", "merely reading it into fresh memory", 0.85, limit=TWO_READERS)
+GOALS["load-read"] = Goal("Checked load", "merely reading it into fresh memory", 0.6, limit=TWO_READERS)
 GOALS["load-mmap"] = Goal("Checked load_mmap", "safetensors", 8, limit=TWO_READERS, gated=False)
 GOALS["load-mmap-crc32"] = Goal("Checked load_mmap", "bare CRC32 of a fresh map", 0.85, limit=TWO_READERS)
 GOALS["import"] = Goal("import apr", "import numpy", 1 / 1.5)

@@ -39,15 +39,15 @@ def test_beside_safetensors(compare, files, key, load, again):
     )
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     ("key", "load", "limit"),
     [
         ("load-read", apr.load, bare.read_in_halves),
-        (
+        pytest.param(
             "load-mmap-crc32",
             apr.load_mmap,
             functools.partial(bare.checksum_of_halves, checksum=_kernels.crc32),
+            marks=pytest.mark.quick,
         ),
     ],
     ids=["load", "load_mmap"],

@@ -1,5 +1,7 @@
 """How fast do whole models run through transformers, on two threads, and how much does int8 cost them?"""
 
+import functools
+import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -56,35 +58,30 @@ def generate_in_llama_cpp(model, ids):
         ids = [int(np.ctypeslib.as_array(logits, [model.n_vocab()]).argmax())]
 
 
-@pytest.mark.parametrize("activations", ["int8", "float32"])
-def test_generate(compare, benchmark, torch, tmp_path, activations):
+@pytest.mark.parametrize(("key", "activations"), [("generate-int8", "int8"), ("generate", "float32")])
+def test_generate(compare, benchmark, torch, tmp_path, key, activations):
     from llama_cpp import Llama
 
     model, tokenizer = quantized(SMOLLM_360M, "q4_0", tmp_path, activations)
     path, prompt = tmp_path / "model.gguf", tokenizer(PROMPT, return_tensors="pt")
     apr.convert(model_folder(SMOLLM_360M), path, quantize="q4_0", sync=False)
-    with closing(Llama(str(path), n_threads=THREADS, n_threads_batch=THREADS, verbose=False)) as peer:
-        ids = compare(
-            f"generate-{activations}",
-            generator(model, prompt),
-            lambda: generate_in_llama_cpp(peer, prompt.input_ids[0].tolist()),
-            rounds=7,
-        )
-    figures, exact = benchmark.extra_info, original(SMOLLM_360M, model)
+    exact, figures = original(SMOLLM_360M, model), benchmark.extra_info
+    with closing(Llama(str(path), n_threads=THREADS, n_threads_batch=THREADS, verbose=False)) as theirs:
+        in_llama_cpp = functools.partial(generate_in_llama_cpp, theirs, prompt.input_ids[0].tolist())
+        peer = in_llama_cpp if activations == "int8" else generator(exact, prompt)
+        ids = compare(key, generator(model, prompt), peer, rounds=5)
     figures.update(
         tokens_per_second=TOKENS / figures["seconds"],
         peer_tokens_per_second=TOKENS / figures["peer_seconds"],
         weight_bytes=weight_bytes(model),
-        float_weight_bytes=weight_bytes(exact),
+        peer_weight_bytes=weight_bytes(exact),
     )
-    assert figures["weight_bytes"] < figures["float_weight_bytes"] / 4
+    assert figures["weight_bytes"] < figures["peer_weight_bytes"] / 4
     assert ids.shape == (1, prompt.input_ids.shape[1] + TOKENS)
     assert exact(ids, labels=ids).loss < 2.5  # The original finds the text likely, so it is no gibberish.
 
 
 def test_generate_while_another_process_takes_a_core(compare, torch, tmp_path):
-    import signal
-
     model, tokenizer = quantized(SMOLLM_360M, "q4_0", tmp_path)
     generate = generator(model, tokenizer(PROMPT, return_tensors="pt"))
 

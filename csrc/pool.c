@@ -9,6 +9,7 @@
 #include <time.h>
 
 enum { MAX_WORKERS = 255, SPINS_BEFORE_SLEEP = 4000, SPINS_BEFORE_YIELD = 1000 };
+enum { LONG_WAIT = 500, PAUSE = 200000 }; /* microseconds */
 
 /* A job offers seats. A worker that takes one may read the job until it has counted itself finished. */
 static struct {
@@ -22,6 +23,13 @@ static struct {
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
 
 static _Thread_local bool has_team;
+static _Thread_local int64_t stalled; /* microseconds spent waiting for workers that had lost their core */
+
+static int64_t microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -120,10 +128,14 @@ void apr_parallel(apr_task *task, void *context, size_t count, size_t threads) {
         for (size_t i = 0; i < seats; i++) pthread_cond_signal(&pool.wake);
         pthread_mutex_unlock(&pool.lock);
     }
+    const int64_t start = microseconds();
     run_tasks();
+    const int64_t own = microseconds() - start;
     size_t seated = seats - atomic_exchange(&pool.seats, 0);
     for (size_t spins = 0; pool.finished != seated; spins++) back_off(spins);
     pool.taken = false;
+    const int64_t wait = microseconds() - start - own;
+    if (wait > LONG_WAIT && wait > own) stalled += wait;
 }
 
 typedef struct {
@@ -133,12 +145,6 @@ typedef struct {
     int64_t busy; /* how long the body took */
     atomic_bool done;
 } team_job;
-
-static int64_t microseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
-}
 
 static void join_pool(void *context) {
     team_job *job = context;
@@ -161,11 +167,11 @@ static void join_pool(void *context) {
     }
 }
 
-/* A team ends only once its last thread has come, which takes milliseconds if another process has that
- * thread's core. After such a wait, the caller does without the team for a while. */
+/* Waiting for a thread takes milliseconds if another process has its core. When that keeps happening, the
+ * caller is quicker without the team. */
 void apr_with_team(apr_team *team, size_t threads, void (*body)(void *), void *context) {
-    enum { LONG_WAIT = 1000, PAUSE = 50000 };
     static _Thread_local int64_t paused_until;
+    static _Thread_local unsigned slow_calls; /* in a row */
     if (!team || threads < 2 || has_team) {
         body(context);
         return;
@@ -176,8 +182,11 @@ void apr_with_team(apr_team *team, size_t threads, void (*body)(void *), void *c
         join_pool(&job);
         return;
     }
+    stalled = 0;
     /* Asked for fewer than its full size, a team would end its spare threads and start them again. */
     team(join_pool, &job, (unsigned)threads, 0);
-    const int64_t end = microseconds(), wait = end - start - job.busy;
-    if (wait > LONG_WAIT && wait > job.busy) paused_until = end + PAUSE;
+    const int64_t end = microseconds(), lost = end - start - job.busy + stalled;
+    const bool was_slow = lost > 2 * LONG_WAIT && 3 * lost > end - start;
+    slow_calls = was_slow ? slow_calls + 1 : 0;
+    if (slow_calls > 1) paused_until = end + PAUSE;
 }

@@ -99,10 +99,12 @@ class ChunkedData(Data):
 
     def check(self, start: int, stop: int) -> None:
         for index in self.indexes(start, stop):
-            partly = start > index * self.chunk or stop < index * self.chunk + self.decoded_size(index)
+            first = index * self.chunk
+            last = min(first + self.chunk, self.size)
+            partly = start > first or stop < last
             if partly and index in self._partly_checked:
                 continue
-            stored = self.view(index * self.chunk, index * self.chunk + self.decoded_size(index))
+            stored = self.view(first, last)
             assert stored is not None
             try:
                 self._check(index, stored)
@@ -174,11 +176,10 @@ class ChunkedData(Data):
 
     def _check(self, index: int, stored: memoryview) -> None:
         record = self.record(index)
-        # The slower digest goes first: it hides the wait for memory, and leaves the chunk in cache.
-        altered = self.file.check_digest and digest_of(stored) != record.digest
+        # The CRC goes first: it reads ahead, and leaves the chunk in cache for the slower digest.
         if self.file.check_crc and (found := _kernels.crc32(stored)) != record.crc:
             raise damaged(f"chunk {self.placed.first_chunk + index}", record.crc, found)
-        if altered:
+        if self.file.check_digest and digest_of(stored) != record.digest:
             fault = f"chunk {self.placed.first_chunk + index} does not match its digest"
             if self.file.signed:
                 raise SignatureError(f"it was altered after it was signed: {fault}")

@@ -44,6 +44,10 @@ def _check_chunks(task: Task) -> None:
     file = data.file
     if padding and any(file.storage.read(data.placed.start - padding, padding)):
         raise FormatError(f"{file.storage.name}: the padding before {data.placed.entry.label} is not zeros")
+    if data.view(0, 0) is not None:  # Its chunks are raw, and mapped.
+        data.check(task.start, task.stop)
+        data.release(task.start, task.stop)
+        return
     for index in data.indexes(task.start, task.stop):
         if file.key is not None if file.encrypted else data.record(index).codec != Codec.RAW:
             with Scratch(data.decoded_size(index)) as out:

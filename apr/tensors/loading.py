@@ -30,10 +30,6 @@ class ArrayRequest(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
 
-    @property
-    def stop(self) -> int:
-        return self.start + self.dtype.nbytes(self.shape)
-
 
 def array_request(source: Source, name: str, dtype: DType | None, rows: range | None = None) -> ArrayRequest:
     """Tensor `name` or some consecutive rows of it, dequantized or cast to `dtype` if it is floating."""
@@ -77,16 +73,16 @@ def _is_unquantized(tensor: Tensor) -> bool:
 @watching()
 def read_arrays(requests: Sequence[ArrayRequest], job: Job, *, mapped: bool, writable: bool) -> list[Array]:
     """The arrays, with checksums verified. If `mapped`, they are views of the file where possible."""
-    views = [_view(request) if mapped else None for request in requests]
-    sizes = [request.stop - request.start for request in requests]
+    sizes = [request.dtype.nbytes(request.shape) for request in requests]
+    views = [_view(request, size) if mapped else None for request, size in zip(requests, sizes, strict=True)]
     allocated = iter(_buffers([size for size, view in zip(sizes, views, strict=True) if view is None]))
     buffers = [next(allocated) if view is None else view for view in views]
-    for request in requests:
-        request.data.expect(request.start, request.stop)
+    for request, size in zip(requests, sizes, strict=True):
+        request.data.expect(request.start, request.start + size)
     tasks = (
         Task((request, buffer if view is None else None), *span)
         for request, buffer, view in zip(requests, buffers, views, strict=True)
-        for span in request.data.pieces(request.start, request.stop)
+        for span in request.data.pieces(request.start, request.start + len(buffer))
     )
     job.run(tasks, sum(sizes), _fill_or_check)
     return [
@@ -95,8 +91,8 @@ def read_arrays(requests: Sequence[ArrayRequest], job: Job, *, mapped: bool, wri
     ]
 
 
-def _view(request: ArrayRequest) -> memoryview | None:
-    view = request.data.view(request.start, request.stop)
+def _view(request: ArrayRequest, size: int) -> memoryview | None:
+    view = request.data.view(request.start, request.start + size)
     if view is None or request.dtype.quantized:
         return view
     return view if np.frombuffer(view, numpy_dtype(request.dtype)).flags.aligned else None

@@ -128,8 +128,10 @@ def _companions(contents: Contents) -> Iterator[str]:
 
 
 def _use(settings: Settings, contents: Contents) -> Iterator[str]:
-    """The file nearest to five bits a weight is the usual choice."""
-    usual = min(contents.models.values(), key=lambda entry: abs(entry.bits_per_weight - 5))
+    """The usual choice is Q4_K_M, or else the file nearest to its five bits a weight."""
+    usual = contents.models.get("Q4_K_M") or min(
+        contents.models.values(), key=lambda entry: abs(entry.bits_per_weight - 5)
+    )
     name = next(iter(usual.files))
     yield f"sha256sum --check --ignore-missing {contents.checksums}"
     if settings.format == "gguf":

@@ -26,10 +26,9 @@ RECORD, WORK = ".apr-release.json", ".apr-release.work"
 _LOCK = "lock"
 
 
-class File(msgspec.Struct, omit_defaults=True):
+class File(msgspec.Struct):
     size: int
-    sha256: str = ""
-    times: tuple[int, int] | None = None  # Until it is hashed, they tell whether it has changed.
+    sha256: str
 
 
 class Quality(msgspec.Struct):
@@ -87,8 +86,7 @@ class Folder:
         if not files or files.keys() - set(self.files_of(name)):
             return False
         with suppress(FileNotFoundError):
-            found = ((file, self._status(path)) for path, file in files.items())
-            return all(old.size == new.size and (old.sha256 or old.times == new.times) for old, new in found)
+            return all(os.path.getsize(self / path) == file.size for path, file in files.items())
         return False
 
     def check_space(self, needed: int) -> None:
@@ -103,8 +101,9 @@ class Folder:
         self.entries[name] = Entry()
         self.save()
 
-    def finish(self, name: str, key: str, bits_per_weight: float = 0) -> None:
-        files = {path: self._status(path) for path in self.files_of(name)}
+    def finish(self, name: str, key: str, digests: Mapping[str, str], bits_per_weight: float = 0) -> None:
+        """`digests` has the SHA-256 of each of its files."""
+        files = {path: File(os.path.getsize(self / path), digest) for path, digest in digests.items()}
         self.entries[name] = Entry(key, files, bits_per_weight)
         self.save()
 
@@ -143,10 +142,6 @@ class Folder:
             return False
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() in self._record.pages[name]
-
-    def _status(self, name: str) -> File:
-        status = os.stat(self / name)
-        return File(status.st_size, times=(status.st_mtime_ns, status.st_ctime_ns))
 
     def _write(self, name: str, content: bytes) -> None:
         with AtomicFile(self / name, sync=self._sync) as sink:

@@ -1,9 +1,10 @@
 """Making a release: finding what is finished, writing the rest, measuring, and describing it all."""
 
 import os
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from apr.conversion.release.folder import Entry, Folder, Quality, opened_folder
 from apr.conversion.release.ladder import Item, Ladder, calibrated_groups, plan_ladder
 from apr.conversion.release.pool import TensorPool
 from apr.conversion.release.settings import Sample, Settings
+from apr.conversion.report import Report
 from apr.errors import needs_extra, some_of
 from apr.formats.opening import open_source
 from apr.storage.sinks import AtomicFile
@@ -24,7 +26,7 @@ from apr.tensors.options import Access
 from apr.tensors.source import Source
 
 _CHECKSUMS, _README, _PLOT = "SHA256SUMS", "README.md", "quality.png"
-_FILES_AT_ONCE_ON_A_CLUSTER = 16
+_FILES_AT_ONCE, _ON_A_CLUSTER = 4, 16  # Writing or hashing one file keeps only one thread busy.
 
 
 class Outcome(NamedTuple):
@@ -53,7 +55,6 @@ def make_release(
         release = _Release(source, ladder, settings, folder, job, executor, on_step)
         missing = release.find_missing()
         release.write(missing, on_layer)
-        release.hash_files()
         if settings.evaluation:
             release.measure(settings.evaluation)
         return release.describe()
@@ -98,9 +99,9 @@ class _Release:
             self._say("Checking the files that are there")
         whole = [name for name in whole if folder.entries[name].key == self._key(name)]
         files = {path: file for name in whole for path, file in folder.entries[name].files.items()}
-        hashed = [path for path, file in files.items() if file.sha256]
-        found = zip(hashed, self._sha256(hashed), strict=True)
-        damaged = {path for path, digest in found if digest != files[path].sha256}
+        damaged = {
+            path for path, digest in self._sha256(files, self._job).items() if digest != files[path].sha256
+        }
         kept = [name for name in whole if not damaged.intersection(folder.entries[name].files)]
         if kept:
             self._notes.append(f"an earlier run had finished {some_of(kept)}")
@@ -114,10 +115,10 @@ class _Release:
         if plain:
             self._say(f"Encoding the tensors of {len(plain)} file{'s' * (len(plain) > 1)}")
             pool.encode(self._source, self._job, self._executor)
-            for name in self._written(
-                {name: plain[name]._replace(encoded=pool.encoded(name)) for name in plain}
-            ):
-                pool.forget(name)
+            for batch in self._batches(plain):
+                self._write_models({name: plain[name]._replace(encoded=pool.encoded(name)) for name in batch})
+                for name in batch:
+                    pool.forget(name)
         imatrix = self._ladder.imatrix if self._ladder.imatrix in names else None
         groups = list(calibrated_groups(items))
         for group in groups or ([{}] if imatrix else []):
@@ -128,9 +129,10 @@ class _Release:
         """Tensors wait in the work folder until their files are written."""
         sizes = {name: item.prepared.size() for name, item in items.items()}
         used = peak = pool.missing_size
-        for name, freed in pool.freed_sizes().items():
-            peak = max(peak, used + sizes[name])
-            used += sizes[name] - (0 if self._executor else freed)
+        freed = pool.freed_sizes()
+        for batch in self._batches(freed):
+            used += sum(sizes[name] for name in batch)
+            peak, used = max(peak, used), used - sum(freed[name] for name in batch)
         return max(peak, used + 2 * sum(sizes[name] for name, item in items.items() if item.calibrated))
 
     def _calibrate(
@@ -148,41 +150,49 @@ class _Release:
             done = stack.enter_context(calibrated_together(like, by_path, on_layer, sink))
             writing.close()
             if imatrix:
-                folder.finish(imatrix, self._key(imatrix))
-            list(self._written({name: done[paths[name]] for name in models}))
+                folder.finish(imatrix, self._key(imatrix), self._sha256([imatrix], self._job))
+            for batch in self._batches(models):
+                self._write_models({name: done[paths[name]] for name in batch})
 
-    def _written(self, models: Mapping[str, Prepared]) -> Iterator[str]:
-        """Write each model, and give its name once it is recorded as finished."""
+    def _batches(self, names: Iterable[str]) -> list[list[str]]:
+        listed, size = (
+            list(names),
+            _ON_A_CLUSTER if self._executor else min(_FILES_AT_ONCE, self._job.threads),
+        )
+        return [listed[first : first + size] for first in range(0, len(listed), size)]
 
-        def write(name: str, job: Job) -> None:
-            request = models[name].request
+    def _write_models(self, models: Mapping[str, Prepared]) -> None:
+        """Side by side. Each is hashed while it is still in the page cache."""
+        stopped = threading.Event()
+
+        def go_on(*_: int) -> None:
+            if stopped.is_set():
+                raise CancelledError
+
+        def write(name: str) -> dict[str, str]:
+            request, job = models[name].request, Job(max(1, self._job.threads // len(models)), go_on)
             request.target.write(models[name].encoded, request.output, job)
+            return self._sha256(self._folder.files_of(name), job)
 
         for name in models:
+            self._say(f"Writing {name}")
             self._folder.begin(name)
-        with ThreadPoolExecutor(_FILES_AT_ONCE_ON_A_CLUSTER) as threads:  # They only wait for the workers.
-            started = {name: threads.submit(write, name, Job(1)) for name in models if self._executor}
-            for name, model in models.items():
-                self._say(f"Writing {name}")
-                started[name].result() if started else write(name, self._job)
-                report = model.report(None, 0)
-                self._folder.finish(name, self._key(name), report.bits_per_weight)
-                notes = [*report.notes]
-                if share := report.fallback_share:
-                    notes.append(f"{share:.0%} of the weights fell back to a type that fits their rows")
-                for kind, lines in (("note", notes), ("warning", report.warnings)):
-                    for line in lines:
-                        self._remarks[kind, line].append(self._ladder.items[name].label)
-                yield name
+        with ThreadPoolExecutor(len(models)) as threads:
+            try:
+                for name, digests in zip(models, threads.map(write, models), strict=True):
+                    report = models[name].report(None, 0)
+                    self._folder.finish(name, self._key(name), digests, report.bits_per_weight)
+                    self._remark(self._ladder.items[name].label, report)
+            finally:
+                stopped.set()
 
-    def hash_files(self) -> None:
-        entries = (self._folder.entries[name] for name in self._names)
-        files = {path: file for entry in entries for path, file in entry.files.items() if not file.sha256}
-        if files:
-            self._say("Computing checksums")
-        for file, digest in zip(files.values(), self._sha256(files), strict=True):
-            file.sha256, file.times = digest, None
-        self._folder.save()
+    def _remark(self, label: str, report: Report) -> None:
+        notes = [*report.notes]
+        if share := report.fallback_share:
+            notes.append(f"{share:.0%} of the weights fell back to a type that fits their rows")
+        for kind, lines in (("note", notes), ("warning", report.warnings)):
+            for line in lines:
+                self._remarks[kind, line].append(label)
 
     def measure(self, sample: Sample) -> None:
         from apr.evaluation.divergence import evaluate_sources
@@ -250,6 +260,6 @@ class _Release:
     def _first_calibrated(self) -> Item:
         return next(item for item in self._ladder.items.values() if item.calibrated)
 
-    def _sha256(self, names: Collection[str]) -> list[str]:
+    def _sha256(self, names: Collection[str], job: Job) -> dict[str, str]:
         paths = [self._folder / name for name in names]
-        return sha256_of_files(paths, self._job, self._executor, self._source)
+        return dict(zip(names, sha256_of_files(paths, job, self._executor, self._source), strict=True))
