@@ -40,7 +40,7 @@ test-slow: build .venv/has-test
 test-models: build .venv/has-test .venv/has-models
 	$(BIN)/pytest -m models $(ARGS)
 
-test-package: build .venv/has-test
+test-package: build .venv/has-test .venv/has-models
 	$(BIN)/pytest -m package $(ARGS)
 
 QUICK_PEERS := .venv/has-test .venv/has-models .venv/has-bench

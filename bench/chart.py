@@ -1,5 +1,6 @@
-"""The README's bar chart, as SVG."""
+"""The README's charts, as SVG."""
 
+import io
 from html import escape
 
 _ROW, _LABELS, _BARS, _TOP = 34, 330, 330, 12
@@ -24,3 +25,44 @@ def bar_chart(rows):
             f'<text x="{_LABELS + width + 6:.1f}" y="{top + 16}" fill="#1f2328">{ratio:.1f}x</text>',
         ]
     return "\n".join([*parts, "</svg>\n"])
+
+
+def quality_chart(result):
+    """KL divergence against size on like text, from one model's case of bench/test_calibration.py."""
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    pairs = sorted(
+        (pair for pair in result["pairs"] if pair["text"] == "like"), key=lambda pair: pair["size"]
+    )
+    recipes = [pair for pair in pairs if pair["other"] == f"peer {pair['own']}"]
+    sized = [pair for pair in pairs if pair["own"].startswith("size") and pair["other"] != "rival"]
+    axes = Figure(figsize=(7.3, 3.9), layout="constrained").subplots()
+    for label, color, points, prefix in (
+        ("llama-quantize, with an importance matrix", "#818b98", recipes, "peer_"),
+        ("apr --calibrate", "#54aeff", recipes, ""),
+        ("apr --calibrate --target-size", "#0550ae", sized, ""),
+    ):
+        places = [(pair[f"{prefix}size"] / 1e6, pair[f"{prefix}kl"]) for pair in points]
+        axes.plot(*zip(*places, strict=True), "o-", color=color, label=label)
+    for pair in recipes:
+        place = pair["peer_size"] / 1e6, pair["peer_kl"]
+        axes.annotate(pair["own"], place, (5, 5), textcoords="offset points", fontsize=9, color="#59636e")
+    axes.set(
+        xlabel="File size in MB",
+        ylabel="KL divergence (lower is better)",
+        yscale="log",
+        xmargin=0.1,
+        ymargin=0.12,
+    )
+    axes.set_title(result["calibrated"].rpartition("/")[2], fontsize=11)
+    axes.yaxis.set_major_locator(mpl.ticker.LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    picture = io.StringIO()
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "apr"}):
+        axes.figure.savefig(picture, format="svg", metadata={"Date": None, "Creator": None})
+    return picture.getvalue()

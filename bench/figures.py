@@ -1,4 +1,4 @@
-"""Records benchmark runs in bench/measured.jsonl, and rewrites the docs' figures and the README's chart.
+"""Records benchmark runs in bench/measured.jsonl, and rewrites the docs' figures and the README's charts.
 
     python -m bench.figures [JSON ...]
 
@@ -14,8 +14,9 @@ from pathlib import Path
 
 from apr.planning.recipes import RECIPES
 from bench import measured
-from bench.chart import bar_chart
-from bench.goals import GOALS
+from bench.chart import bar_chart, quality_chart
+from bench.goals import GOALS, QUALITY_GOALS
+from tests.hub import GRANITE_350M
 
 ROOT = Path(__file__).parent.parent
 BACKENDS = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON"}
@@ -23,20 +24,20 @@ HEADLINES = (
     "job-folder-smollm",
     "job-gguf",
     "job-IQ3_M",
-    "job-q4_0",
-    "imatrix-f32",
+    "release-llama",
     "calibrate",
-    "quantize-Q4_K",
-    "load",
-    "load-again",
-    "verify-signed",
-    "load-encrypted-plain-again",
-    "generate",
-    "linear-ggml-Q4_K",
-    "linear-batch-Q4_K",
+    "imatrix-f32",
+    "generate-int8",
+    "minilm",
+    "int8-Q4_K",
+    "int8-512-Q8_0",
     "linear-IQ3_S",
+    "load",
+    "load-mmap-crc32",
+    "verify-blake3",
+    "load-encrypted-plain-again",
 )
-CHART = ("job-IQ3_M", "job-IQ2_M", "job-folder-granite", "quantize-Q4_K", "job-gguf", "verify-signed", "load")
+CHART = ("job-IQ3_M", "job-folder-smollm", "release-llama", "quantize-Q4_K", "job-gguf", "load")
 HUGE_MODEL = 400e9
 
 
@@ -135,11 +136,10 @@ def others(latest):
     ]
     for name, result in latest.by("compressed").items():
         rows.append([f"Size with zstd: {name}", f"{result['share']:.1%}", f"goal {result['largest']:.1%}"])
-    result = latest.best["generate"]
-    theirs = "float32 {peer_tokens_per_second:.1f}; llama.cpp {llama_cpp_tokens_per_second:.1f}".format(
-        **result
-    )
-    rows.append([GOALS["generate"].title, f"{result['tokens_per_second']:.1f}", theirs])
+    for key in ("generate-int8", "generate"):
+        result, goal = latest.best[key], GOALS[key]
+        theirs = f"{goal.peer} {result['peer_tokens_per_second']:.1f}"
+        rows.append([f"{goal.title}, on {result['cpu']}", f"{result['tokens_per_second']:.1f}", theirs])
     sizes = [f"{result[key] / 2**20:.0f} MiB" for key in ("weight_bytes", "peer_weight_bytes")]
     rows.append(["Memory of its weights", sizes[0], f"float32 {sizes[1]}"])
     return table(["", "apr", "Beside"], rows) + measured_on([result, *latest.by("peak_bytes").values()])
@@ -180,6 +180,34 @@ def _paired(result):
     return [f"{result['kl']:.3g}", f"{ratio:.2f} ± {error:.2f}"]
 
 
+def rounding(latest):
+    rows = [
+        [name, *(f"{result[key]:.4f}" for key in ("float32", "int8"))]
+        for name, result in sorted(latest.by("rounded").items())
+    ]
+    return table(["Model", "float32 activations", "int8"], rows)
+
+
+def calibration(latest):
+    results = dict(sorted(latest.by("calibrated").items()))
+    cells = {
+        (model, pair["own"], pair["other"], pair["text"]): pair
+        for model, result in results.items()
+        for pair in result["pairs"]
+    }
+
+    def cell(key, goal):
+        ratio = _paired(cells[key])[1]
+        return f"**{ratio}**" if float(ratio.split()[0]) > goal else ratio
+
+    rows = [
+        [title, text, f"{goal:g}", *(cell((model, *pair, text), goal) for model in results)]
+        for pair, (title, *goals) in QUALITY_GOALS.items()
+        for text, goal in zip(("like", "unlike"), goals, strict=True)
+    ]
+    return table(["File", "Text", "Goal", *(model.rpartition("/")[2] for model in results)], rows)
+
+
 def scale(latest):
     rows = []
     for name, result in latest.by("recipe").items():
@@ -205,12 +233,16 @@ def main(*paths):
     for path in map(Path, paths):
         measured.record(json.loads(path.read_text()))
     latest = Latest(measured.read())
-    makers = {maker.__name__: maker for maker in (setup, headlines, goals, others, types, recipes, scale)}
+    makers = {
+        maker.__name__: maker
+        for maker in (setup, headlines, goals, others, types, recipes, rounding, calibration, scale)
+    }
     marked = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     for page in (ROOT / "docs").glob("*.md"):
         page.write_text(marked.sub(lambda at: f"{at[1]}{makers[at[2]](latest)}\n{at[3]}", page.read_text()))
     bars = [(GOALS[key].title, GOALS[key].peer, latest.best[key]["ratio"]) for key in CHART]
     (ROOT / "docs" / "speed.svg").write_text(bar_chart(bars))
+    (ROOT / "docs" / "quality.svg").write_text(quality_chart(latest.by("calibrated")[GRANITE_350M]))
 
 
 if __name__ == "__main__":

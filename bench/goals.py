@@ -129,3 +129,11 @@ GOALS["release-llama"] = Goal(GOALS["release"].title, "converter and llama-quant
 GOALS["kl"] = Goal(
     "KL divergence of distilgpt2 Q3_K_M, calibrated on 2,048 tokens", "llama-quantize", 1 / 0.75
 )
+
+# The most that our KL divergence may be, as a share of the other file's, on like and on unlike text
+QUALITY_GOALS = {
+    (name, f"peer {name}"): (f"{name}, calibrated", 0.5, 0.9)
+    for name in ("Q4_K_M", "Q3_K_M", "IQ3_M", "IQ2_M")
+}
+QUALITY_GOALS["size of IQ3_M", "peer IQ3_M"] = "calibrated to the size of the peer's IQ3_M", 0.33, 0.9
+QUALITY_GOALS["size of IQ3_M", "rival"] = "the same, over the best calibrated recipe and embedding", 0.85, 1

@@ -24,8 +24,9 @@ def runnable(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.models] * needs_models)
 
 
-@pytest.mark.parametrize("page", [runnable(page) for page in PAGES if examples(page)])
+@pytest.mark.parametrize("page", [runnable(page) for page in PAGES[1:] if examples(page)])
 def test_the_examples_run(page, tmp_path, monkeypatch):
+    """The README's are in tests/test_package.py, with its line that installs."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -33,7 +34,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for language, code in examples(page):
         if language == "python":
             program.append(code)
-        else:  # Installing is tests/test_package.py's to check.
+        else:
             program.append(
                 f"__import__('subprocess').run(['bash', '-ec', {SETTING_UP.sub('', code)!r}], check=True)"
             )

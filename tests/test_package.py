@@ -1,14 +1,17 @@
-"""A wheel made from the sdist, and an install from git, each used from outside the checkout."""
+"""A wheel made from the sdist, and the README's own steps in a fresh clone."""
 
 import os
+import shutil
 import subprocess
 import sys
 import venv
 import zipfile
+from importlib import metadata
 
 import pytest
 
 from tests.support import ROOT
+from tests.test_docs import examples
 
 pytestmark = pytest.mark.package
 
@@ -59,5 +62,28 @@ def test_a_wheel_from_the_sdist(tmp_path):
     install_and_use(tmp_path, wheel)
 
 
-def test_an_install_from_git_with_clang(tmp_path):
-    install_and_use(tmp_path, f"git+file://{ROOT}", CC="clang")
+def test_the_readme_s_steps_with_clang(tmp_path):
+    run("git", "clone", "--quiet", ROOT, clone := tmp_path / "clone", cwd=tmp_path)
+    for page in (clone / "docs").glob("*.md"):  # They are the calibration text, and little of it will do.
+        page.write_bytes(b"".join(page.read_bytes().splitlines(keepends=True)[:3]))
+    venv.create(tmp_path / "env", with_pip=True)
+    # The versions that the other tests run with, which pip has in its cache
+    pins = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in ("torch", "transformers")]
+    (tmp_path / "pins.txt").write_text("\n".join(pins))
+    steps = (
+        code if kind == "sh" else f"python <<'END'\n{code}END\n"
+        for kind, code in examples(clone / "README.md")
+    )
+    script = f". ../env/bin/activate\n{''.join(steps)}"
+    output = run(
+        "bash",
+        "-ec",
+        script,
+        cwd=clone,
+        CC="clang",
+        PIP_CONSTRAINT=str(tmp_path / "pins.txt"),
+        OMP_NUM_THREADS="1",
+    )
+    assert "The capital of France is Paris" in output
+    assert 99_000_000 <= (clone / "best.gguf").stat().st_size <= 100_000_000
+    shutil.rmtree(tmp_path)

@@ -241,12 +241,13 @@ static void check_bytes(void) {
 
 #include "packed.h"
 
-/* Given any argument, it stops once it has shown that the chosen CRC32 runs. */
+/* Given any argument, it stops once it has shown that the chosen CRC32 runs, or with --products those too. */
 int main(int argc, char **argv) {
     apr_init();
     for (size_t i = 0; apr_backend_at(i); i++) printf("%s ", apr_backend_at(i));
     REQUIRE(apr_crc32(0, "123456789", 9) == 0xCBF43926, "the standard check value");
     check_bytes();
+    if (argc > 1 && !strcmp(argv[1], "--products")) check_products();
     if (argc > 1) return 0;
     check_encoders();
     check_decoders();

@@ -46,6 +46,11 @@ def test_neon_agrees(build, compiler):
     assert emulate(build, compiler, "aarch64", "cortex-a72") == ["scalar", "neon", *CHECKSUMS]
 
 
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_arm_s_dot_product_agrees(build, compiler):
+    assert emulate(build, compiler, "aarch64", "neoverse-n1", "--products") == ["scalar", "neon"]
+
+
 @pytest.mark.parametrize(("cpu", "backends"), [("Nehalem", ["scalar"]), ("Haswell", ["scalar", "avx2"])])
 def test_a_backend_uses_only_what_its_oldest_x86_cpu_has(build, cpu, backends):
     assert emulate(build, "gcc", "x86_64", cpu) == [*backends, *CHECKSUMS]
