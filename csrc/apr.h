@@ -79,7 +79,7 @@ typedef struct {
     const void *x, *weights;
     void *y;
     size_t inputs, outputs, columns, y_stride;
-    bool int8; /* x may be rounded to 8 bits, in blocks of 32 */
+    bool int8; /* x may be rounded to 8 bits, in blocks of 32 or 16 */
 } apr_product;
 
 /* Whether such a product does round x. It does not for float weights, nor on the scalar backend. */

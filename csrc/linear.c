@@ -1,5 +1,6 @@
 /* The matrix product: shares the rows of the weights out among threads. */
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "backend.h"
@@ -26,6 +27,7 @@ typedef struct {
     const apr_backend *backend;
     const apr_int8_kernels *int8; /* NULL for float activations */
     rounded_inputs rounded;
+    atomic_bool is_coarse;
     size_t threads, task_rows, panel_rows;
 } product_job;
 
@@ -54,12 +56,21 @@ static void multiply_all(void *context) {
 }
 
 static void rounding_task(void *context, size_t index) {
-    const product_job *job = context;
-    const code_format format = job->int8->format();
+    product_job *job = context;
     const size_t start = index * ROUNDING_TASK, count = job->product.inputs * job->product.columns;
-    const rounded_inputs part = rounded_from(&job->rounded, start, (size_t)step_of(format));
-    job->backend->round_inputs((const uint8_t *)job->product.x + start * sizeof(float),
-                               min_size(ROUNDING_TASK, count - start), format, &part);
+    const uint8_t *x = (const uint8_t *)job->product.x + start * sizeof(float);
+    const rounded_inputs part = rounded_from(job->rounded, start);
+    if (!job->is_coarse &&
+        !job->backend->round_inputs(x, min_size(ROUNDING_TASK, count - start), job->int8->format(), &part))
+        job->is_coarse = true;
+}
+
+static bool round_by_steps(product_job *job, int step) {
+    job->rounded.step = step;
+    job->is_coarse = false;
+    apr_parallel(rounding_task, job, divide_up(job->product.inputs * job->product.columns, ROUNDING_TASK),
+                 job->threads);
+    return !job->is_coarse;
 }
 
 static void round_and_multiply(void *context) {
@@ -69,8 +80,7 @@ static void round_and_multiply(void *context) {
         job->product.x = input_row(&whole, first);
         job->product.y = result_at(&whole, first, 0);
         job->product.inputs = min_size(MOST_ROUNDED, whole.inputs - first);
-        apr_parallel(rounding_task, job, divide_up(job->product.inputs * whole.columns, ROUNDING_TASK),
-                     job->threads);
+        if (!round_by_steps(job, step_of(job->int8->format()))) round_by_steps(job, BLOCK / 2);
         multiply_all(job);
     }
 }
@@ -94,8 +104,9 @@ void apr_linear(const apr_product *product, size_t threads, apr_team *team) {
             round_up(min_size(MOST_ROUNDED, product->inputs) * product->columns, SUPER_BLOCK);
         if ((copy = aligned_alloc(CACHE_LINE, count + count / 2))) {
             job.int8 = job.backend->types[product->type]->int8;
-            job.rounded = (rounded_inputs){(int8_t *)copy, (void *)(copy + count),
-                                           (void *)(copy + count + count / 4), apr_has_dot_instruction()};
+            job.rounded =
+                (rounded_inputs){(int8_t *)copy, (void *)(copy + count), (void *)(copy + count + count / 4),
+                                 .has_dot_instruction = apr_has_dot_instruction()};
         }
     } else if ((uintptr_t)product->x % CACHE_LINE) {
         /* x is read once for each tile, and a load that straddles two cache lines costs double. */

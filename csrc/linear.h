@@ -18,19 +18,21 @@ typedef struct {
     bool has_min;
 } code_format;
 
-/* Rows of x in 8 bits, one after another. Each block of 32 has a scale. */
+/* Rows of x in 8 bits, one after another. */
 typedef struct {
     int8_t *codes;
     /* For each step of elements: the scale, and the values' sum times -zero, or times 1 with a minimum. */
     float *scales, *offsets;
+    int step;                 /* 16 or 32, and no longer than the weights' */
     bool has_dot_instruction; /* VNNI, or ARM's dot product */
 } rounded_inputs;
 
 INLINE int step_of(code_format format) { return format.group < BLOCK ? format.group : BLOCK; }
 
-INLINE rounded_inputs rounded_from(const rounded_inputs *x, size_t element, size_t step) {
-    return (rounded_inputs){x->codes + element, x->scales + element / step, x->offsets + element / step,
-                            x->has_dot_instruction};
+INLINE rounded_inputs rounded_from(rounded_inputs x, size_t element) {
+    const size_t steps = x.step == BLOCK ? element / BLOCK : element / (BLOCK / 2);
+    return (rounded_inputs){x.codes + element, x.scales + steps, x.offsets + steps, x.step,
+                            x.has_dot_instruction};
 }
 
 /* One type's kernels for that product. */
@@ -41,7 +43,8 @@ typedef struct {
     void (*unpack)(const uint8_t *blocks, size_t count, uint8_t *codes, float *scales, float *mins);
 } apr_int8_kernels;
 
-typedef void apr_rounding_kernel(const uint8_t *x, size_t count, code_format format,
+/* False if outliers make steps of 32 too coarse. */
+typedef bool apr_rounding_kernel(const uint8_t *x, size_t count, code_format format,
                                  const rounded_inputs *out);
 typedef void apr_panel_kernel(const apr_product *product, const rounded_inputs *x,
                               const apr_int8_kernels *kernels);

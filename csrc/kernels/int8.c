@@ -31,55 +31,72 @@ INLINE vfloat reduce_each(vfloat v[LANES], bool greatest) {
     return v[0];
 }
 
-/* Up to LANES blocks. x86 sums each two products in 16 bits. For codes up to 255 that is exact only if the
- * two activations add up to 128 at most, so with `limits_pairs` their sum counts as a value of the block. */
-INLINE void round_blocks(const uint8_t *src, size_t blocks, int steps, bool limits_pairs, float per_sum,
-                         const rounded_inputs *out) {
-    vfloat peaks[LANES], sums[2][LANES];
-    for (size_t block = 0; block < LANES; block++) {
-        vfloat peak = {0};
-        UNROLL for (size_t i = 0; i < BLOCK; i += LANES) {
-            const vfloat x = read_elements(APR_F32, src, min_size(block, blocks - 1) * BLOCK + i);
-            peak = greater_magnitude(peak, magnitude(x));
-            if (limits_pairs) peak = greater_magnitude(peak, magnitude(pair_sums(x)));
+/* Up to LANES runs of 32, each of one step or two. x86 sums each two products in 16 bits. For codes up to 255
+ * that is exact only if the two activations add up to 128 at most, so with `limits_pairs` their sum counts as
+ * a value. The squares of the values and of the scales are added to `energies`. */
+INLINE void round_runs(const uint8_t *src, size_t runs, int steps, bool limits_pairs, float per_sum,
+                       const rounded_inputs *out, vfloat energies[2]) {
+    vfloat peaks[2][LANES], sums[2][LANES], scales[2], inverses[2];
+    for (size_t run = 0; run < LANES; run++) {
+        vfloat peak[2] = {0}, energy = {0};
+        if (run < runs) {
+            UNROLL for (int i = 0; i < PER_BLOCK; i++) {
+                const vfloat x = read_elements(APR_F32, src, run * BLOCK + (size_t)i * LANES);
+                vfloat *own = &peak[i / PER_HALF * (steps - 1)];
+                *own = greater_magnitude(*own, magnitude(x));
+                if (limits_pairs) *own = greater_magnitude(*own, magnitude(pair_sums(x)));
+                energy = fused(x, x, energy);
+            }
         }
-        peaks[block] = peak;
-        sums[0][block] = sums[1][block] = splat(0);
+        if (steps == 1) energies[0] += energy;
+        UNROLL for (int step = 0; step < steps; step++)
+            peaks[step][run] = peak[step], sums[step][run] = splat(0);
     }
-    const vfloat scales = reduce_each(peaks, true) * (1.0f / 127), inverses = reciprocal(scales);
+    UNROLL for (int step = 0; step < steps; step++) {
+        scales[step] = reduce_each(peaks[step], true) * (1.0f / 127);
+        inverses[step] = reciprocal(scales[step]);
+    }
+    if (steps == 1) energies[1] += scales[0] * scales[0];
     int8_t *const bytes = out->codes;
-    for (size_t block = 0; block < blocks; block++) {
+    for (size_t run = 0; run < runs; run++) {
         vint codes[PER_BLOCK];
         UNROLL for (int i = 0; i < PER_BLOCK; i++) {
-            const vfloat x = read_elements(APR_F32, src, block * BLOCK + (size_t)i * LANES);
-            const vfloat rounded = nearest(x * inverses[block]);
-            sums[i / PER_HALF * (steps - 1)][block] += rounded;
+            const int step = i / PER_HALF * (steps - 1);
+            const vfloat x = read_elements(APR_F32, src, run * BLOCK + (size_t)i * LANES);
+            const vfloat rounded = nearest(x * inverses[step][run]);
+            sums[step][run] += rounded;
             codes[i] = truncated(rounded);
         }
         vbytes low, high;
         narrow(codes, &low, &high);
-        write_bytes(bytes + block * BLOCK, low);
-        write_bytes(bytes + block * BLOCK + 16, high);
+        write_bytes(bytes + run * BLOCK, low);
+        write_bytes(bytes + run * BLOCK + 16, high);
     }
     UNROLL for (size_t step = 0; step < (size_t)steps; step++) {
-        const vfloat offsets = reduce_each(sums[step], false) * per_sum * scales;
-        for (size_t block = 0; block < blocks; block++) {
-            out->scales[block * (size_t)steps + step] = scales[block];
-            out->offsets[block * (size_t)steps + step] = offsets[block];
+        const vfloat offsets = reduce_each(sums[step], false) * per_sum * scales[step];
+        for (size_t run = 0; run < runs; run++) {
+            out->scales[run * (size_t)steps + step] = scales[step][run];
+            out->offsets[run * (size_t)steps + step] = offsets[run];
         }
     }
 }
 
-void JOIN(apr_round_inputs_, BACKEND)(const uint8_t *src, size_t count, code_format format,
+bool JOIN(apr_round_inputs_, BACKEND)(const uint8_t *src, size_t count, code_format format,
                                       const rounded_inputs *out) {
-    const float per_sum = format.has_min ? 1.0f : (float)-format.zero;
+    const float per_sum = format.has_min ? 1.0f : (float)-format.zero, most_error = 0.0085f;
+    vfloat energies[2] = {0};
     for (size_t at = 0; at < count; at += LANES * BLOCK, src += LANES * BLOCK * sizeof(float)) {
-        const size_t blocks = min_size(LANES, (count - at) / BLOCK);
-        const rounded_inputs part = rounded_from(out, at, format.group < BLOCK ? BLOCK / 2 : BLOCK);
-        if (format.group < BLOCK) round_blocks(src, blocks, 2, format.top > 128, per_sum, &part);
-        else if (format.top > 128) round_blocks(src, blocks, 1, true, per_sum, &part);
-        else round_blocks(src, blocks, 1, false, per_sum, &part);
+        const size_t runs = min_size(LANES, (count - at) / BLOCK);
+        const rounded_inputs part = rounded_from(*out, at);
+        if (out->step < BLOCK) round_runs(src, runs, 2, format.top > 128, per_sum, &part, energies);
+        else if (format.top > 128) round_runs(src, runs, 1, true, per_sum, &part, energies);
+        else round_runs(src, runs, 1, false, per_sum, &part, energies);
     }
+    /* Rounding adds a twelfth of the squared scale to each element's squared error. */
+    const vfloat margins = energies[0] * (most_error * most_error) - energies[1] * (BLOCK / 12.0f);
+    float margin = 0;
+    for (int lane = 0; lane < LANES; lane++) margin += margins[lane];
+    return !(margin < 0);
 }
 
 /* Many rows */
@@ -94,6 +111,7 @@ enum {
 
 typedef struct {
     vfloat codes[PART / QUAD][VECTORS], scales[PART / 16][VECTORS], mins[PART / 16][VECTORS];
+    int shift; /* from the number of a step of x to that of the weights' scale */
 } panel;
 
 /* to[i][vector] = word i of each of LANES rows, for at least `count` words. */
@@ -170,6 +188,7 @@ INLINE void sum_tile(variant how, const panel *weights, const rounded_inputs x[I
         UNROLL for (int i = 0; i < inputs; i++)
             codes[i] = x[first + i].codes, scales[i] = x[first + i].scales;
         for (size_t at = 0; at < count / (size_t)how.step; at++) {
+            const size_t own_step = how.step == BLOCK ? at : at >> weights->shift;
             vint dots[INPUTS][VECTORS] = {0};
             dot_step(how, inputs, &weights->codes[at * (size_t)(how.step / QUAD)], codes,
                      at * (size_t)how.step, dots);
@@ -177,9 +196,10 @@ INLINE void sum_tile(variant how, const panel *weights, const rounded_inputs x[I
                 const vfloat scale = splat(scales[i][at]), offset = splat((scales[i] + to_offsets)[at]);
                 UNROLL for (int v = 0; v < VECTORS; v++) {
                     vfloat *sum = &sums[first + i][v];
-                    const vfloat dot = to_float(dots[i][v]), own = weights->scales[at][v];
-                    *sum = how.has_min ? fused(dot * scale, own, fused(offset, weights->mins[at][v], *sum))
-                                       : fused(fused(dot, scale, offset), own, *sum);
+                    const vfloat dot = to_float(dots[i][v]), own = weights->scales[own_step][v];
+                    *sum = how.has_min
+                               ? fused(dot * scale, own, fused(offset, weights->mins[own_step][v], *sum))
+                               : fused(fused(dot, scale, offset), own, *sum);
                 }
             }
             if (LANES == 8) __asm__("" : "+m"(*(vfloat(*)[INPUTS][VECTORS])sums)); /* and none for these */
@@ -195,9 +215,9 @@ INLINE void sum_tile(variant how, const panel *weights, const rounded_inputs x[I
 INLINE bool sum_tile_by_pairs(variant how, const panel *weights, const rounded_inputs x[INPUTS], size_t count,
                               vfloat sums[INPUTS][VECTORS]) {
     VARIANT(32, false, 8)
-    VARIANT(32, false, 4) VARIANT(32, false, 1) VARIANT(32, true, 8) VARIANT(32, true, 4) VARIANT(32, true, 1)
-        VARIANT(16, false, 4) VARIANT(16, false, 2) VARIANT(16, false, 1) VARIANT(16, true, 4)
-            VARIANT(16, true, 1) return false;
+    VARIANT(32, false, 4)
+    VARIANT(32, false, 1) VARIANT(32, true, 8) VARIANT(32, true, 4) VARIANT(32, true, 1) VARIANT(16, false, 4)
+        VARIANT(16, false, 2) VARIANT(16, false, 1) VARIANT(16, true, 4) VARIANT(16, true, 1) return false;
 }
 
 OUT_OF_LINE bool sum_any_tile(variant how, const panel *weights, const rounded_inputs x[INPUTS], size_t count,
@@ -210,8 +230,9 @@ void JOIN(apr_multiply_panels_, BACKEND)(const apr_product *product, const round
                                          const apr_int8_kernels *kernels) {
     const code_format format = kernels->format();
     const int depth = format.top > 128 ? 1 : INT16_MAX / (2 * 127 * format.top);
-    const variant how = {step_of(format), format.has_min, all->has_dot_instruction ? 0 : depth};
+    const variant how = {all->step, format.has_min, all->has_dot_instruction ? 0 : depth};
     panel weights;
+    weights.shift = all->step < step_of(format);
     for (size_t output = 0; output < product->outputs; output += OUTPUTS)
         for (size_t column = 0; column < product->columns; column += PART) {
             const size_t size = min_size(OUTPUTS, product->outputs - output) * sizeof(float);
@@ -222,8 +243,7 @@ void JOIN(apr_multiply_panels_, BACKEND)(const apr_product *product, const round
                 vfloat sums[INPUTS][VECTORS] = {0};
                 for (size_t i = 0; i < INPUTS; i++) {
                     const size_t row = input + min_size(i, inputs - 1);
-                    x[i] = how.step == BLOCK ? rounded_from(all, row * product->columns + column, BLOCK)
-                                             : rounded_from(all, row * product->columns + column, BLOCK / 2);
+                    x[i] = rounded_from(*all, row * product->columns + column);
                     __builtin_prefetch(result_at(product, row, output), 1);
                 }
                 sum_any_tile(how, &weights, x, min_size(PART, product->columns - column), sums);

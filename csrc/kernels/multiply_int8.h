@@ -10,8 +10,7 @@
 #define INT8_KERNELS(type)                                                                        \
     static code_format format_##type(void) { return code_format_of(APR_##type); }                 \
     static void multiply_int8_##type(const apr_product *product, const rounded_inputs *x) {       \
-        if (x->has_dot_instruction) multiply_codes(APR_##type, true, product, x);                 \
-        else multiply_codes(APR_##type, false, product, x);                                       \
+        multiply_any_codes(APR_##type, product, *x);                                              \
     }                                                                                             \
     static void unpack_##type(const uint8_t *blocks, size_t count, uint8_t *codes, float *scales, \
                               float *mins) {                                                      \
@@ -79,39 +78,47 @@ INLINE vsums dot_codes(bool has_dot_instruction, vcodes codes, const int8_t *x) 
     return __builtin_convertvector(dots, vsums);
 }
 
+/* The values for the steps from `first` on, where `steps` of them share one. */
+INLINE vsums by_steps(const float *values, int first, int steps) {
+    if (steps == 1) return read_sums(values + first);
+    vsums spread = {0};
+    UNROLL for (int lane = 0; lane < SUMS; lane++)
+        spread[lane] = values[(first + lane) / steps];
+    return spread;
+}
+
 /* The scales of a long block meet those of x in vectors. Loads then broadcast the products. */
-INLINE void add_long_block(apr_type type, bool has_dot_instruction, const uint8_t *block,
-                           const rounded_inputs *x, vsums sums[4]) {
+INLINE void add_long_block(apr_type type, const uint8_t *block, rounded_inputs x, vsums sums[4]) {
     const code_format format = code_format_of(type);
-    const int step = step_of(format);
+    const int step = x.step;
     block_scales own;
     unpack_scales(type, true, block, &own);
     _Alignas(CACHE_LINE) float factors[MAX_SLICES];
     UNROLL for (int i = 0; i < SUPER_BLOCK / step; i += SUMS) {
-        const vsums scales =
-            format.group > BLOCK ? spread_floats(own.scale, CODES) : read_sums(own.scale + i);
-        write_sums(factors + i, scales * read_sums(x->scales + i));
+        const vsums scales = by_steps(own.scale, i, format.group / step);
+        write_sums(factors + i, scales * read_sums(x.scales + i));
         if (format.has_min || format.zero)
-            sums[3] = fused_sums(format.has_min ? read_sums(own.min + i) : scales, read_sums(x->offsets + i),
-                                 sums[3]);
+            sums[3] = fused_sums(format.has_min ? by_steps(own.min, i, format.group / step) : scales,
+                                 read_sums(x.offsets + i), sums[3]);
     }
     __asm__("" : "+m"(factors));
     UNROLL for (int i = 0; i < SUPER_BLOCK; i += CODES) {
-        const vsums dots = dot_codes(has_dot_instruction, unpack_codes(type, block, i / SLICE), x->codes + i);
+        const vsums dots =
+            dot_codes(x.has_dot_instruction, unpack_codes(type, block, i / SLICE), x.codes + i);
         sums[i / CODES % 3] = fused_sums(dots, spread_floats(factors + i / step, step), sums[i / CODES % 3]);
     }
 }
 
-INLINE void add_short_block(apr_type type, bool has_dot_instruction, const uint8_t *block,
-                            const rounded_inputs *x, vsums *sum) {
+INLINE void add_short_block(apr_type type, const uint8_t *block, rounded_inputs x, vsums *sum) {
     const code_format format = code_format_of(type);
-    const int step = step_of(format);
+    const int step = x.step;
     block_scales own;
     unpack_scales(type, true, block, &own);
     UNROLL for (int i = 0; i < (int)length_of(type); i += CODES) {
-        const vsums dots = dot_codes(has_dot_instruction, unpack_codes(type, block, i / SLICE), x->codes + i);
-        const vsums scales = spread_floats(x->scales + i / step, step),
-                    offsets = spread_floats(x->offsets + i / step, step) * (4.0f / (float)step),
+        const vsums dots =
+            dot_codes(x.has_dot_instruction, unpack_codes(type, block, i / SLICE), x.codes + i);
+        const vsums scales = spread_floats(x.scales + i / step, step),
+                    offsets = spread_floats(x.offsets + i / step, step) * (4.0f / (float)step),
                     own_scales = spread_floats(own.scale + i / format.group, format.group);
         if (format.has_min)
             *sum = fused_sums(dots * scales, own_scales,
@@ -120,10 +127,10 @@ INLINE void add_short_block(apr_type type, bool has_dot_instruction, const uint8
     }
 }
 
-INLINE void multiply_codes(apr_type type, bool has_dot_instruction, const apr_product *product,
-                           const rounded_inputs *all) {
+/* The step and the choice of instruction in `all` are constants. */
+INLINE void multiply_codes(apr_type type, const apr_product *product, rounded_inputs all) {
     const size_t length = length_of(type), size = bytes_of(type, length), columns = product->columns;
-    const size_t row_bytes = bytes_of(type, columns), step = (size_t)step_of(code_format_of(type));
+    const size_t row_bytes = bytes_of(type, columns);
     const size_t outputs = length == SUPER_BLOCK ? 1 : 4; /* rows of short blocks share the loads of x */
     for (size_t input = 0; input < product->inputs; input++)
         for (size_t output = 0; output < product->outputs; output += outputs) {
@@ -132,22 +139,31 @@ INLINE void multiply_codes(apr_type type, bool has_dot_instruction, const apr_pr
                 rows[o] = (const uint8_t *)product->weights +
                           min_size(output + o, product->outputs - 1) * row_bytes;
             uintptr_t ahead = (uintptr_t)rows[0] + (outputs > 1) * outputs * row_bytes + CODES_LEAD;
-            rounded_inputs x = rounded_from(all, input * columns, step);
+            rounded_inputs x = rounded_from(all, input * columns);
             vsums sums[4] = {0};
             for (size_t at = 0; at < row_bytes; at += size, ahead += outputs * size) {
                 UNROLL for (size_t byte = 0; byte < outputs * size; byte += CACHE_LINE)
                     __builtin_prefetch((const void *)(ahead + byte));
-                if (outputs == 1) add_long_block(type, has_dot_instruction, rows[0] + at, &x, sums);
+                if (outputs == 1) add_long_block(type, rows[0] + at, x, sums);
                 else UNROLL
-                    for (size_t o = 0; o < outputs; o++)
-                        add_short_block(type, has_dot_instruction, rows[o] + at, &x, &sums[o]);
-                x = rounded_from(&x, length, step);
+                    for (size_t o = 0; o < outputs; o++) add_short_block(type, rows[o] + at, x, &sums[o]);
+                x = rounded_from(x, length);
             }
             if (outputs == 1) sums[0] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
             UNROLL for (size_t o = 0; o < outputs; o++)
                 if (output + o < product->outputs)
                     write_f32(result_at(product, input, output + o), total_of(sums[o]));
         }
+}
+
+INLINE void multiply_any_codes(apr_type type, const apr_product *product, rounded_inputs x) {
+    UNROLL for (int variant = 0; variant < 4; variant++) {
+        const rounded_inputs known = {x.codes, x.scales, x.offsets, variant / 2 ? BLOCK : BLOCK / 2,
+                                      variant % 2};
+        if (known.step <= step_of(code_format_of(type)) && known.step == x.step &&
+            known.has_dot_instruction == x.has_dot_instruction)
+            multiply_codes(type, product, known);
+    }
 }
 
 INLINE void unpack_row(apr_type type, const uint8_t *block, size_t count, uint8_t *restrict codes,

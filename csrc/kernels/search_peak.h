@@ -12,7 +12,7 @@ INLINE void sum_residuals(apr_type type, bool clamps, const vfloat *y, const wei
                           residual_sums *out) {
     const search_format format = format_of(type);
     const float rounder = 0x1.8p23f; /* a sum with this is an integer */
-    residual_sums sums[TRIALS_AT_ONCE] = {0};
+    residual_sums found[TRIALS_AT_ONCE] = {0};
     PRAGMA(GCC unroll 4)
     for (size_t i = 0; i < format.group_length; i++) {
         UNROLL for (int t = 0; t < TRIALS_AT_ONCE; t++) {
@@ -20,12 +20,12 @@ INLINE void sum_residuals(apr_type type, bool clamps, const vfloat *y, const wei
             vfloat level = fused(y[i], k, splat(rounder));
             if (clamps) level = clamp(level, rounder + format.lowest_level, rounder + format.highest_level);
             const vfloat r = fused(y[i], k, rounder - level), weighted = w->each[i] * r;
-            sums[t].rr = fused(weighted, r, sums[t].rr);
-            sums[t].ry = fused(weighted, y[i], sums[t].ry);
+            found[t].rr = fused(weighted, r, found[t].rr);
+            found[t].ry = fused(weighted, y[i], found[t].ry);
         }
     }
     UNROLL for (int t = 0; t < TRIALS_AT_ONCE; t++)
-        out[first + t] = sums[t];
+        out[first + t] = found[t];
 }
 
 /* The storable scale with the least error. `refit` must follow, since this leaves that error infinite. */
@@ -40,18 +40,18 @@ INLINE best_fit search_from_peak(apr_type type, const super_scales *super, const
 
     /* From an inset of half a level on, no element can round to a level out of range. */
     const int clamped_trials = (int)((0.5f - format.first_inset) / format.inset_step) + 1;
-    residual_sums sums[MAX_TRIALS];
+    residual_sums found[MAX_TRIALS];
     int first = 0;
-    for (; first < clamped_trials; first += TRIALS_AT_ONCE) sum_residuals(type, true, y, w, first, sums);
+    for (; first < clamped_trials; first += TRIALS_AT_ONCE) sum_residuals(type, true, y, w, first, found);
     for (; first < format.weighted_trials; first += TRIALS_AT_ONCE)
-        sum_residuals(type, false, y, w, first, sums);
+        sum_residuals(type, false, y, w, first, found);
 
     best_fit best = no_fit();
     vfloat least_error = splat(INFINITY);
     PRAGMA(GCC unroll 16)
     for (int t = 0; t < format.weighted_trials; t++) {
         const float k = format.lowest_level + peak_inset(type, t);
-        const vfloat rr = sums[t].rr, rq = fused(splat(k), sums[t].ry, -rr);
+        const vfloat rr = found[t].rr, rq = fused(splat(k), found[t].ry, -rr);
         const vfloat qq = fused(splat(k * k), yy, fused(splat(-2.0f), rq, -rr));
         /* If the important elements round to zero, qq is lost to cancellation and says nothing. */
         const vfloat ideal_change = rq / greater(qq, yy * 0.01f), start = peak * (1.0f / k);

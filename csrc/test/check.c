@@ -196,28 +196,31 @@ static void check_threads(void) {
 
 static void check_products(void) {
     enum { WIDE = 5 * SUPER_BLOCK }; /* more than one panel */
-    static float x[7 * WIDE], whole[7 * WIDE];
+    static float x[7 * WIDE], whole[2][7 * WIDE];
     for (size_t i = 0; i < 7 * WIDE; i++) {
         x[i] = bell();
-        /* Each block's first pair sets its step to one. Some pairs have the largest sum that is allowed. */
+        /* The first pair of every 16 sets their step to one. Some pairs have the largest sum allowed. */
         const float choices[] = {63, 64, -63, (float)(next_random() % 127) - 63};
-        whole[i] =
-            i % BLOCK < 2 ? (float)(i % 2 * 127) : choices[i % 2 ? next_random() % 4 : next_random() % 2 * 2];
+        const float usual = choices[i % 2 ? next_random() % 4 : next_random() % 2 * 2];
+        whole[0][i] = i % 16 < 2 ? (float)(i % 2 * 127) : usual;
+        whole[1][i] =
+            i % BLOCK < 16 ? whole[0][i] * (i % 16 > 2 ? 0 : 1) : whole[0][i] / 64; /* with outliers */
     }
     fill_bytes(input, sizeof input);
     for (size_t i = 1; i < sizeof input; i += 2) input[i] &= 0xBF; /* every scale is finite */
     for (apr_type type = 0; type < APR_TYPE_COUNT; type++)
         for (int int8 = 0; int8 <= (length_of(type) > 1); int8++) {
-            const float *rows = int8 ? whole : x;
             for (size_t inputs = 0; inputs <= 7; inputs++)
                 for (size_t outputs = 1; outputs <= 7; outputs++) {
                     const size_t columns = (1 + outputs % 3) * (length_of(type) > 1 ? length_of(type) : 13);
-                    compare_product((apr_product){type, rows, input, NULL, inputs, outputs, columns, 0, int8},
+                    compare_product((apr_product){type, int8 ? whole[outputs % 2] : x, input, NULL, inputs,
+                                                  outputs, columns, 0, int8},
                                     next_random() % 64, 1, true);
                 }
             compare_product((apr_product){type, x, input, NULL, 6, 67, COLUMNS, 0, int8}, 4, 3, false);
             if (int8)
-                compare_product((apr_product){type, whole, input, NULL, 5, 37, WIDE, 0, true}, 4, 3, true);
+                compare_product((apr_product){type, whole[type % 2], input, NULL, 5, 37, WIDE, 0, true}, 4, 3,
+                                true);
         }
 }
 

@@ -28,20 +28,21 @@ def test_whole_numbers_give_the_exact_product(name):
             x = np.repeat(
                 np.random.default_rng(inputs).choice([-63, 63, 1, 20], (inputs, columns // 2)), 2, 1
             )
-            x[:, ::32], x[:, 1::32] = 127, 0
+            x[:, ::16], x[:, 1::16] = 127, 0
             assert np.all(abs(int8(x, q) - x @ values.T) <= 1e-5 * 127 * abs(values).sum(1))
 
 
 @pytest.mark.parametrize("name", TYPES)
 def test_the_error_is_under_one_percent(name):
-    q = apr.quantize(normal(256, 512), name)
+    q = apr.quantize(normal(512, 512), name)
     values, outliers = apr.dequantize(q).astype(np.float64), normal(6, 512)
-    outliers[:, [3, 200]] *= 1e4
+    outliers[:, [3, 200]] = np.geomspace(10, 1e4, 6)[:, None]
     for x in (
         normal(1, 512),
         normal(6, 512),
         np.maximum(normal(5, 512), 0),
         outliers,
+        *outliers,
         normal(2, 512) * 1e-20,
     ):
         assert relative_error(int8(x, q), x @ values.T) < 0.01
