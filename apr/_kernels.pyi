@@ -1,4 +1,4 @@
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias, final
 
 from numpy.typing import NDArray
 from typing_extensions import Buffer
@@ -34,9 +34,10 @@ def linear(
 ) -> None: ...
 def multiplies_integers(type: str) -> bool: ...
 
+@final
 class Decoder:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         layers: list[Any],
         width: int,
         inner: int,
@@ -45,7 +46,7 @@ class Decoder:
         head_size: int,
         attention_scale: float,
         residual_scale: float,
-    ) -> None: ...
+    ) -> Self: ...
     def step(
         self,
         hidden: _Bytes,

@@ -7,7 +7,7 @@ from typing import Any, cast
 import click
 
 from apr.cli.cluster import connected
-from apr.cli.output import layer_announcer, progress_bar, say_json
+from apr.cli.output import layer_announcer, progress_bar
 from apr.cli.reading import (
     EXISTING_FILE,
     Reading,
@@ -17,7 +17,7 @@ from apr.cli.reading import (
     read_password,
     reading_flags,
 )
-from apr.cli.reports import report_as_json, show_report
+from apr.cli.reports import show_report
 from apr.cli.settings import parse_setting
 from apr.conversion.convert import convert_source
 from apr.conversion.targets import LAYOUTS, format_of
@@ -161,10 +161,7 @@ def convert(
             report = convert_source(
                 opened, destination, kind, options, dry_run=dry_run, replace=force, on_layer=layer_announcer()
             )
-    if as_json:
-        say_json(report_as_json(report))
-    else:
-        show_report(report, dry_run=dry_run)
+    show_report(report, dry_run=dry_run, as_json=as_json)
 
 
 def _in_the_way(destination: str, *, sharded: bool) -> str | None:

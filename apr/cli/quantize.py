@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from apr.cli.output import progress_bar
-from apr.cli.reading import EXISTING_FILE
+from apr.cli.reading import EXISTING_FILE, json_flag
 from apr.cli.reports import show_report
 from apr.cli.settings import as_utf8
 from apr.conversion.llama_quantize import Flags, quantize_gguf
@@ -41,7 +41,7 @@ class _InOrder(click.Command):
         return super().parse_args(ctx, args)
 
 
-@click.command(cls=_InOrder, short_help="Quantize a GGUF file, with llama-quantize's command line.")
+@click.command(cls=_InOrder, short_help="Quantize with llama-quantize's command line.")
 @click.argument("source", metavar="IN.gguf")
 @click.argument("rest", metavar="[OUT.gguf] TYPE [THREADS]", nargs=-1, required=True)
 @click.option("--allow-requantize", is_flag=True, help="Quantize tensors that are already quantized.")
@@ -69,6 +69,7 @@ class _InOrder(click.Command):
     expose_value=False,
     help="Has no effect: apr holds only a few MiB of a tensor at a time.",
 )
+@json_flag
 def quantize(
     source: str,
     rest: tuple[str, ...],
@@ -77,6 +78,7 @@ def quantize(
     tensor_type_file: tuple[str, ...],
     prune_layers: tuple[str, ...],
     override_kv: tuple[str, ...],
+    as_json: bool,
     **same_name: Any,
 ) -> None:
     """Quantize a GGUF file as llama-quantize does: the same types and keys, sooner.
@@ -109,7 +111,7 @@ def quantize(
             raise ValueError(f"{destination} is the input; give the output another name")
         options: SaveOptions = {"threads": threads, "progress": progress}
         report = quantize_gguf(opened, destination, flags, options)
-    show_report(report, dry_run=flags.dry_run)
+    show_report(report, dry_run=flags.dry_run, as_json=as_json)
 
 
 def _positional(source: str, rest: Sequence[str]) -> tuple[str, str, int | None]:

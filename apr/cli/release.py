@@ -16,7 +16,7 @@ from apr.tensors.job import Job
 _COUNT = click.IntRange(1)
 
 
-@click.command(short_help="Make many files of one model, with checksums and a card for the Hub.")
+@click.command(short_help="Make many files of a model, and a card for the Hub.")
 @click.argument("source", metavar="SRC")
 @click.argument("folder", metavar="DIR")
 @click.option("-q", "--quantize", metavar="TYPES", multiple=True, help="Recipes, such as q8_0,q4_k_m,iq3_m.")
@@ -55,7 +55,7 @@ def release(
     The files share their work. After a stop, the same command goes on from what is finished.
 
     \b
-      apr release hf://ibm-granite/granite-4.0-350m out -q q8_0,q4_k_m --target-size 200MB
+      apr release hf://owner/name out -q q8_0,q4_k_m --target-size 200MB
     """
     settings = Settings.of(sync=not no_sync, **same_name)
     with (

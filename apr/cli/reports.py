@@ -4,11 +4,11 @@ from dataclasses import fields
 from typing import Any
 
 from apr.byte_sizes import format_size
-from apr.cli.output import say, say_table, shape_text
+from apr.cli.output import say, say_json, say_table, shape_text
 from apr.conversion.report import Report, summary
 
 
-def report_as_json(report: Report) -> dict[str, Any]:
+def _as_json(report: Report) -> dict[str, Any]:
     return {field.name: getattr(report, field.name) for field in fields(report)} | {
         "weights": report.weights,
         "bits_per_weight": report.bits_per_weight,
@@ -17,7 +17,10 @@ def report_as_json(report: Report) -> dict[str, Any]:
     }
 
 
-def show_report(report: Report, *, dry_run: bool) -> None:
+def show_report(report: Report, *, dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        say_json(_as_json(report))
+        return
     if dry_run:
         rows = (
             (
