@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import apr
+from tests import tiny
 from tests.support import PEAK, ROOT, python, raw, sparse_model, weights
 
 pytestmark = pytest.mark.slow
@@ -119,6 +120,18 @@ def cluster(tmp_path_factory):
         for process in processes:
             process.kill()
             process.wait()
+
+
+def test_a_cluster_makes_the_same_release(cluster, tmp_path, run):
+    tiny.write_folder(tmp_path / "model", *tiny.decoder(layers=2, width=256, inner=256, head=64))
+    flags = ["-q", "q8_0,q4_k_m,q3_k_s", "--shard-size", "600KB"]
+    run("release", "model", "here", *flags)
+    run("release", "model", "there", *flags, "--cluster", cluster[0])
+    files = [
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("here", "there")
+    ]
+    assert files[0] == files[1]
+    assert len(files[0]) > 6
 
 
 def test_a_cluster_survives_a_killed_worker(cluster, tmp_path, run, fixed_clock):

@@ -82,7 +82,8 @@ class _Renamed:
         self._model, self._source = model, source
         self.shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
         self._rules = []
-        if (others := self.shapes.keys() - own) and hasattr(model, "base_model_prefix"):
+        is_pretrained = any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+        if is_pretrained and (others := self.shapes.keys() - own):
             from apr.calibration.renames import find_rules
 
             self._rules = [rule for rule in find_rules(model, others) if rule.name not in self.shapes]
