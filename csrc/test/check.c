@@ -70,6 +70,7 @@ static uint32_t check_encoder(apr_type from, apr_type to, const float *importanc
 
 static void check_encoders(void) {
     float importance[COLUMNS];
+    state = 1; /* so that the checks before this one change no checksum */
     for (size_t i = 0; i < COLUMNS; i++)
         importance[i] = i < 40 || i % 7 == 0 ? 0.0f : i % 101 ? fabsf(bell()) : 1e6f;
     for (apr_type to = 0; to < APR_TYPE_COUNT; to++) {
