@@ -27,10 +27,15 @@ INLINE vsums spread_floats(const float *values, int group) { return (void)group,
 INLINE vsums fused_sums(vsums a, vsums b, vsums c) { return vfmaq_f32(c, a, b); }
 INLINE float total_of(vsums v) { return vaddvq_f32(v); }
 
-/* Add to each lane the products of its four codes. It is written in assembly, so that the rest of a kernel
- * can be compiled for CPUs without the instruction. */
-#define DOT_INSTRUCTION(sums, codes, x) \
-    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x))
+/* Add to each lane the products of its four codes. This is sdot as machine code, so that the rest of a kernel
+ * can be compiled for CPUs without it: clang 14 has no way to allow one instruction alone. */
+__asm__(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+        ".set .Lnumber_of_v\\n, \\n\n"
+        ".endr");
+#define DOT_INSTRUCTION(sums, codes, x)                                                          \
+    __asm__(".inst 0x4e809400 | .Lnumber_of_%0 | (.Lnumber_of_%1 << 5) | (.Lnumber_of_%2 << 16)" \
+            : "+w"(sums)                                                                         \
+            : "w"(codes), "w"(x))
 
 /* The same in two steps: sums of two products in 16 bits, and sums of two of those in 32. */
 INLINE vpairs multiply_pairs(vint codes, vint x) {
