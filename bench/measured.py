@@ -11,6 +11,7 @@ from bench.goals import GOALS
 
 TABLE = Path(__file__).with_name("measured.jsonl")
 SHARE_OF_MEASURED = 0.75
+SHARE_ON_OTHER_CPU = 0.5  # Ratios differ by this much between Zen 4 and Zen 5.
 SHARE_OF_GOAL = 0.5  # until a case has been measured
 NEON_SHARE_OF_AVX2 = 0.4  # until it has been measured on ARM
 
@@ -46,14 +47,14 @@ def read(table=TABLE):
 
 
 def floor(rows, key, cpu, backend):
-    """Three quarters of this CPU's own ratio, or else of the lowest that any CPU has on this backend."""
+    """Three quarters of this CPU's own ratio, or else half of the lowest that any CPU has on this backend."""
     if not GOALS[key].gated:
         return 0
     if backend == "scalar":  # which must fail the gate
         return floor(rows, key, cpu, "avx2")
     ratios = {row["cpu"]: row["ratio"] for row in rows if (row["case"], row["backend"]) == (key, backend)}
     if ratios:
-        return SHARE_OF_MEASURED * ratios.get(cpu, min(ratios.values()))
+        return SHARE_OF_MEASURED * ratios[cpu] if cpu in ratios else SHARE_ON_OTHER_CPU * min(ratios.values())
     if backend == "neon":
         return NEON_SHARE_OF_AVX2 * min(floor(rows, key, cpu, "avx2"), GOALS[key].goal_for(backend))
     return SHARE_OF_GOAL * GOALS[key].goal_for(backend)
