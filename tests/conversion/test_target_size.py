@@ -51,6 +51,7 @@ def test_a_size_above_the_model_s_own_loses_nothing(folder, tmp_path):
     assert "the file is smaller than the 1.0 GB allowed, since the model needs no more" in report.notes
 
 
+@pytest.mark.models
 def test_types_fit_their_rows_and_llama_cpp_runs_them(tmp_path):
     folder = tiny.write_folder(tmp_path / "model", *tiny.decoder(**SHAPE | {"inner": 288}, tied=False))
     apr.convert(folder, tmp_path / "m.gguf", target_size="4bpw", tensor_types={"blk.0.attn_q.*": "q8_0"})
