@@ -69,7 +69,12 @@ INLINE vcodes look_up_levels(const int8_t levels[16], int zero, vcodes index) {
 
 /* The kernels */
 
-enum { CODES_LEAD = 2048, SUMS = CODES / 4 }; /* bytes that are prefetched past the tile; lanes */
+enum { CODES_LEAD = 4096, SUMS = CODES / 4 }; /* bytes that are prefetched past the tile; lanes */
+
+INLINE void prefetch_codes(const uint8_t *at, size_t skipped, size_t size) {
+    UNROLL for (size_t byte = 0; byte < size; byte += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)at + skipped + CODES_LEAD + byte));
+}
 
 INLINE vsums dot_codes(bool has_dot_instruction, vcodes codes, const int8_t *x) {
     vdots dots = {0};
@@ -87,26 +92,55 @@ INLINE vsums by_steps(const float *values, int first, int steps) {
     return spread;
 }
 
-/* The scales of a long block meet those of x in vectors. Loads then broadcast the products. */
-INLINE void add_long_block(apr_type type, const uint8_t *block, rounded_inputs x, vsums sums[4]) {
+/* For each step of a long block, its scale times that of x. */
+typedef struct {
+    vsums of[MAX_SLICES / SUMS];
+} step_factors;
+
+/* What the block's minimums or its zero contribute is added to `offsets`. */
+INLINE step_factors factors_of(apr_type type, const uint8_t *block, rounded_inputs x, vsums *offsets) {
     const code_format format = code_format_of(type);
-    const int step = x.step;
     block_scales own;
     unpack_scales(type, true, block, &own);
-    _Alignas(CACHE_LINE) float factors[MAX_SLICES];
-    UNROLL for (int i = 0; i < SUPER_BLOCK / step; i += SUMS) {
-        const vsums scales = by_steps(own.scale, i, format.group / step);
-        write_sums(factors + i, scales * read_sums(x.scales + i));
+    step_factors factors = {0};
+    UNROLL for (int i = 0; i < SUPER_BLOCK / x.step; i += SUMS) {
+        const vsums scales = by_steps(own.scale, i, format.group / x.step);
+        factors.of[i / SUMS] = scales * read_sums(x.scales + i);
         if (format.has_min || format.zero)
-            sums[3] = fused_sums(format.has_min ? by_steps(own.min, i, format.group / step) : scales,
-                                 read_sums(x.offsets + i), sums[3]);
+            *offsets = fused_sums(format.has_min ? by_steps(own.min, i, format.group / x.step) : scales,
+                                  read_sums(x.offsets + i), *offsets);
     }
-    __asm__("" : "+m"(factors));
-    UNROLL for (int i = 0; i < SUPER_BLOCK; i += CODES) {
-        const vsums dots =
-            dot_codes(x.has_dot_instruction, unpack_codes(type, block, i / SLICE), x.codes + i);
-        sums[i / CODES % 3] = fused_sums(dots, spread_floats(factors + i / step, step), sums[i / CODES % 3]);
+    return factors;
+}
+
+INLINE void add_long_block(apr_type type, const uint8_t *block, rounded_inputs x, const step_factors *factors,
+                           vfloat sums[3]) {
+    enum { AT_ONCE = 4 * LANES };
+    UNROLL for (int i = 0; i < SUPER_BLOCK; i += AT_ONCE) {
+        const vint codes = fill_vector(unpack_codes(type, block, i / SLICE),
+                                       unpack_codes(type, block, (i + AT_ONCE - CODES) / SLICE));
+        vint inputs, dots = {0};
+        memcpy(&inputs, x.codes + i, sizeof inputs);
+        if (x.has_dot_instruction) DOT_INSTRUCTION(dots, codes, inputs);
+        else dots = add_pairs(multiply_pairs(codes, inputs));
+        vfloat *sum = &sums[i / AT_ONCE % (LANES == 16 ? 2 : 3)];
+        *sum = fused(to_float(dots), spread_factors(factors->of, i / x.step, x.step), *sum);
     }
+}
+
+/* Unpacking scales is a long chain of instructions, so it starts a block early. */
+INLINE float dot_long_blocks(apr_type type, const uint8_t *block, rounded_inputs x, size_t count) {
+    const size_t size = bytes_of(type, SUPER_BLOCK);
+    vfloat sums[3] = {0};
+    vsums offsets = {0};
+    step_factors next = factors_of(type, block, x, &offsets);
+    for (; count--; block += size, x = rounded_from(x, SUPER_BLOCK)) {
+        prefetch_codes(block, 0, size);
+        const step_factors factors = next;
+        if (count) next = factors_of(type, block + size, rounded_from(x, SUPER_BLOCK), &offsets);
+        add_long_block(type, block, x, &factors, sums);
+    }
+    return total_of(fold_sums(sums[0] + sums[1] + sums[2]) + offsets);
 }
 
 INLINE void add_short_block(apr_type type, const uint8_t *block, rounded_inputs x, vsums *sum) {
@@ -127,33 +161,53 @@ INLINE void add_short_block(apr_type type, const uint8_t *block, rounded_inputs 
     }
 }
 
-/* The step and the choice of instruction in `all` are constants. */
+INLINE float dot_short_blocks(apr_type type, const uint8_t *block, rounded_inputs x, size_t count) {
+    const size_t length = length_of(type), size = bytes_of(type, length);
+    vsums sums[4] = {0};
+    for (; count >= 4; count -= 4) {
+        prefetch_codes(block, 0, 4 * size);
+        UNROLL for (int i = 0; i < 4; i++, block += size, x = rounded_from(x, length))
+            add_short_block(type, block, x, &sums[i]);
+    }
+    for (; count--; block += size, x = rounded_from(x, length)) add_short_block(type, block, x, &sums[0]);
+    return total_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+/* Four rows of short blocks, which share the loads of x. */
+INLINE void multiply_four_rows(apr_type type, const apr_product *product, rounded_inputs x, size_t input,
+                               size_t output) {
+    const size_t length = length_of(type), size = bytes_of(type, length);
+    const size_t row_bytes = bytes_of(type, product->columns);
+    const uint8_t *rows[4];
+    UNROLL for (size_t o = 0; o < 4; o++)
+        rows[o] = (const uint8_t *)product->weights + min_size(output + o, product->outputs - 1) * row_bytes;
+    vsums sums[4] = {0};
+    for (size_t at = 0; at < row_bytes; at += size, x = rounded_from(x, length)) {
+        prefetch_codes(rows[0], 4 * (row_bytes + at), 4 * size);
+        UNROLL for (size_t o = 0; o < 4; o++)
+            add_short_block(type, rows[o] + at, x, &sums[o]);
+    }
+    UNROLL for (size_t o = 0; o < 4; o++)
+        if (output + o < product->outputs)
+            write_f32(result_at(product, input, output + o), total_of(sums[o]));
+}
+
+/* The step and the choice of instruction in `all` are constants. Q8_0 is bound by memory, so it is read in
+ * order: the CPU's own prefetcher cannot follow four rows at once. */
 INLINE void multiply_codes(apr_type type, const apr_product *product, rounded_inputs all) {
-    const size_t length = length_of(type), size = bytes_of(type, length), columns = product->columns;
-    const size_t row_bytes = bytes_of(type, columns);
-    const size_t outputs = length == SUPER_BLOCK ? 1 : 4; /* rows of short blocks share the loads of x */
-    for (size_t input = 0; input < product->inputs; input++)
-        for (size_t output = 0; output < product->outputs; output += outputs) {
-            const uint8_t *rows[4];
-            UNROLL for (size_t o = 0; o < outputs; o++)
-                rows[o] = (const uint8_t *)product->weights +
-                          min_size(output + o, product->outputs - 1) * row_bytes;
-            uintptr_t ahead = (uintptr_t)rows[0] + (outputs > 1) * outputs * row_bytes + CODES_LEAD;
-            rounded_inputs x = rounded_from(all, input * columns);
-            vsums sums[4] = {0};
-            for (size_t at = 0; at < row_bytes; at += size, ahead += outputs * size) {
-                UNROLL for (size_t byte = 0; byte < outputs * size; byte += CACHE_LINE)
-                    __builtin_prefetch((const void *)(ahead + byte));
-                if (outputs == 1) add_long_block(type, rows[0] + at, x, sums);
-                else UNROLL
-                    for (size_t o = 0; o < outputs; o++) add_short_block(type, rows[o] + at, x, &sums[o]);
-                x = rounded_from(x, length);
-            }
-            if (outputs == 1) sums[0] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-            UNROLL for (size_t o = 0; o < outputs; o++)
-                if (output + o < product->outputs)
-                    write_f32(result_at(product, input, output + o), total_of(sums[o]));
+    const size_t length = length_of(type), blocks = product->columns / length;
+    const bool by_fours = length < SUPER_BLOCK && type != APR_Q8_0;
+    for (size_t input = 0; input < product->inputs; input++) {
+        const rounded_inputs x = rounded_from(all, input * product->columns);
+        for (size_t output = 0; output < product->outputs; output += by_fours ? 4 : 1) {
+            const uint8_t *row =
+                (const uint8_t *)product->weights + output * bytes_of(type, product->columns);
+            uint8_t *result = result_at(product, input, output);
+            if (by_fours) multiply_four_rows(type, product, x, input, output);
+            else if (length < SUPER_BLOCK) write_f32(result, dot_short_blocks(type, row, x, blocks));
+            else write_f32(result, dot_long_blocks(type, row, x, blocks));
         }
+    }
 }
 
 INLINE void multiply_any_codes(apr_type type, const apr_product *product, rounded_inputs x) {

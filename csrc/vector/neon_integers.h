@@ -27,6 +27,14 @@ INLINE vsums spread_floats(const float *values, int group) { return (void)group,
 INLINE vsums fused_sums(vsums a, vsums b, vsums c) { return vfmaq_f32(c, a, b); }
 INLINE float total_of(vsums v) { return vaddvq_f32(v); }
 
+/* A vint holds two vcodes on AVX-512, and elsewhere one, which is then given twice. */
+INLINE vint fill_vector(vcodes first, vcodes last) { return (void)last, (vint)first; }
+/* As spread_floats, for a whole vfloat, from value number `first` of those in registers. */
+INLINE vfloat spread_factors(const vsums *factors, int first, int group) {
+    return (void)group, vdupq_n_f32(factors[first / 4][first % 4]);
+}
+INLINE vsums fold_sums(vfloat v) { return v; }
+
 /* Add to each lane the products of its four codes. This is sdot as machine code, so that the rest of a kernel
  * can be compiled for CPUs without it: clang 14 has no way to allow one instruction alone. */
 __asm__(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"

@@ -45,6 +45,34 @@ INLINE float total_of(vsums v) {
     return half[0] + half[1];
 }
 
+#if LANES == 16
+INLINE vint fill_vector(vcodes first, vcodes last) {
+    return (vint)_mm512_inserti64x4(_mm512_castsi256_si512((__m256i)first), (__m256i)last, 1);
+}
+INLINE vfloat spread_factors(const vsums *factors, int first, int group) {
+    const vint index = (vint){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 4 / group + first % 8;
+    return _mm512_permutexvar_ps((__m512i)index, _mm512_castps256_ps512(factors[first / 8]));
+}
+INLINE vsums fold_sums(vfloat v) { return _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1); }
+#else
+INLINE vint fill_vector(vcodes first, vcodes last) { return (void)last, (vint)first; }
+/* A shuffle across the halves is slow on some CPUs, so four calls share one. */
+INLINE vfloat spread_factors(const vsums *factors, int first, int group) {
+    const __m256 eight = factors[first / 8];
+    const __m256 four = group < CODES
+                            ? _mm256_permutevar8x32_ps(eight, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7))
+                        : first % 8 < 4 ? _mm256_permute2f128_ps(eight, eight, 0x00)
+                                        : _mm256_permute2f128_ps(eight, eight, 0x11);
+    switch (first * group / CODES % 4) {
+    case 0: return _mm256_permute_ps(four, 0x00);
+    case 1: return _mm256_permute_ps(four, 0x55);
+    case 2: return _mm256_permute_ps(four, 0xAA);
+    default: return _mm256_permute_ps(four, 0xFF);
+    }
+}
+INLINE vsums fold_sums(vfloat v) { return v; }
+#endif
+
 /* VNNI is written in assembly, so that the rest of a kernel can be compiled for CPUs without it. */
 #if LANES == 16
 #define DOT_INSTRUCTION(sums, codes, x) __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x))
