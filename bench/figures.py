@@ -242,8 +242,7 @@ def main(*paths):
         page.write_text(marked.sub(lambda at: f"{at[1]}{makers[at[2]](latest)}\n{at[3]}", page.read_text()))
     bars = [(GOALS[key].title, GOALS[key].peer, latest.best[key]["ratio"]) for key in CHART]
     (ROOT / "docs" / "speed.svg").write_text(bar_chart(bars))
-    if calibrated := latest.by("calibrated").get(GRANITE_350M):
-        (ROOT / "docs" / "quality.svg").write_text(quality_chart(calibrated))
+    (ROOT / "docs" / "quality.svg").write_text(quality_chart(latest.by("calibrated")[GRANITE_350M]))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 An error E in a matrix adds half the sum over tokens of (g·Ex)², where x is its input, and g the gradient at
 its output for a label that the model itself has drawn. Here each token counts by |g|², and each row by its
-share of all g².
+share of all g². An error in x counts in the same way.
 """
 
 from collections import defaultdict
@@ -56,9 +56,9 @@ def measure_sensitivities(
         look_up = sum(
             float((g.load().square().sum(-1) * b.hidden().square().mean(-1)).sum()) for b, g in pairs
         )
-        scale, importance = found.get(name, Sensitivity(0))
+        scale, importance, rounding = found.get(name, Sensitivity(0))
         both = None if importance is None else importance * scale / importance.mean() + look_up
-        found[name] = Sensitivity(scale + look_up, None if both is None else both / both.max())
+        found[name] = Sensitivity(scale + look_up, None if both is None else both / both.max(), rounding)
     return {name: each for name, each in found.items() if name in names}
 
 
@@ -71,7 +71,7 @@ def _output_gradients(subject: Subject, stream: Stream) -> tuple[list[Spilled], 
     decoder, spill, gradients = subject.decoder, Spill(), []
     module = decoder.model.get_output_embeddings()
     statistics, squares = Statistics(module.weight.shape[1]), 0.0
-    generator, total = torch.Generator(decoder.device).manual_seed(0), 1e-30
+    generator, total, rounding = torch.Generator(decoder.device).manual_seed(0), 1e-30, 0.0
     for batch in stream.batches:
         with torch.no_grad():
             chances = decoder.logits(batch.tokens, batch.hidden()).flatten(0, -2).softmax(-1)
@@ -83,11 +83,14 @@ def _output_gradients(subject: Subject, stream: Stream) -> tuple[list[Spilled], 
         x = decoder.output_inputs(batch.tokens, hidden).flatten(0, -2)
         x.backward((rows[:, ::2] - rows[:, 1::2]).sum(1) / _LABELS**0.5)
         gradients.append(spill.store(hidden.grad))
-        statistics.add(x.detach() * energy.sqrt()[:, None])
+        weighted = x.detach() * energy.sqrt()[:, None]
+        statistics.add(weighted)
+        rounding += float(_input_rounding(weighted).sum())
         squares += float(rows.square().mean((1, 2)) @ energy)
         total += float(energy.sum())
-    importance = statistics.importance(_BLOCK_LENGTH)
-    return gradients, Sensitivity(float(importance.sum()) * squares / total, _normalized(importance))
+    importance, mean_square = statistics.importance(_BLOCK_LENGTH), squares / total
+    scale = float(importance.sum()) * mean_square
+    return gradients, Sensitivity(scale, _normalized(importance), rounding * mean_square)
 
 
 class _Weighing:
@@ -96,6 +99,7 @@ class _Weighing:
     def __init__(self, layer: Layer) -> None:
         self._layer = layer
         self._inputs = {matrix.name: Statistics(matrix.weight.shape[1]) for matrix in layer.matrices}
+        self._rounding = {matrix.name: torch.zeros(matrix.weight.shape[1]) for matrix in layer.matrices}
         self._rows = {matrix: torch.zeros(len(matrix.weight)) for matrix in layer.matrices}
         self._waiting: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._importance: dict[str, torch.Tensor] = {}
@@ -113,7 +117,8 @@ class _Weighing:
             (before,) = torch.autograd.grad(result, hidden, gradient)
         while self._waiting:
             name, inputs = self._waiting.popitem()
-            self._inputs[name].add(torch.cat(inputs))
+            self._inputs[name].add(x := torch.cat(inputs))
+            self._rounding[name] += _input_rounding(x)
         return before
 
     def _add(self, matrix: Matrix, x: torch.Tensor, gradient: torch.Tensor) -> None:
@@ -122,20 +127,24 @@ class _Weighing:
         self._waiting[matrix.name].append(x * squares.sum(1, keepdim=True).sqrt())
 
     def sensitivity(self, parts: list[Part]) -> Sensitivity:
-        scale = sum(self._scales(parts))
+        scale = rounding = 0.0
+        for part, mean_square in self._mean_squares(parts):
+            scale += mean_square * float(self._importance_of(part.matrix)[part.inputs].sum())
+            rounding += mean_square * float(self._rounding[part.matrix.name][part.inputs].sum())
         if any(part.transposed for part in parts):
             return Sensitivity(scale)
-        return Sensitivity(scale, _normalized(self._importance_of(parts[0].matrix)[parts[0].inputs]))
+        importance = _normalized(self._importance_of(parts[0].matrix)[parts[0].inputs])
+        return Sensitivity(scale, importance, rounding)
 
-    def _scales(self, parts: list[Part]) -> Iterator[float]:
+    def _mean_squares(self, parts: list[Part]) -> Iterator[tuple[Part, float]]:
+        """Of each part's weights, where a row counts by its share of the squared gradients."""
         totals: dict[str, float] = defaultdict(float)
         for matrix, rows in self._rows.items():
             totals[matrix.name] += float(rows.sum())
         for part in parts:
             if total := totals[part.matrix.name]:
                 shares = self._rows[part.matrix][part.outputs] / total
-                mean_square = part.take(part.matrix.weight).square().mean(1) @ shares
-                yield float(mean_square * self._importance_of(part.matrix)[part.inputs].sum())
+                yield part, float(part.take(part.matrix.weight).square().mean(1) @ shares)
 
     def _importance_of(self, matrix: Matrix) -> torch.Tensor:
         if matrix.name not in self._importance:
@@ -156,6 +165,19 @@ class _WatchedProduct(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         context.watch(context.matrix, context.saved_tensors[0].detach(), gradient)
         return linear(gradient, context.matrix.weight.T), None, None
+
+
+def _input_rounding(x: torch.Tensor) -> torch.Tensor:
+    """For each column, the squared error that 8-bit blocks of 256 have beyond blocks of 32."""
+    if x.shape[1] % _BLOCK_LENGTH:
+        return torch.zeros(x.shape[1])
+
+    def squared_error(length: int) -> torch.Tensor:
+        blocks = x.unflatten(1, (-1, length))
+        step = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return ((blocks / step).round_() * step - blocks).square_().sum(0).flatten()
+
+    return (squared_error(_BLOCK_LENGTH) - squared_error(32)).cpu()
 
 
 def _normalized(importance: torch.Tensor) -> Any:

@@ -14,6 +14,7 @@ from apr.planning.plan import Plan, overrides_of, plan_types, row_length
 from apr.planning.recipes import needs_importance
 from apr.tensors.roles import Role
 from apr.tensors.source import Source
+from apr.tensors.target import Naming
 
 _TOLERANCE = 0.01
 _TYPES = [dtype for dtype in DTYPES.values() if dtype.calibrated]
@@ -31,7 +32,10 @@ class Fitter:
         if not candidates:
             raise QuantizationError("none of its tensors can be quantized, so it has no size to choose")
         sensitivities = guess_sensitivities(mapped, self._vectors, measured)
-        options = estimate_losses(mapped, candidates, sensitivities, request.job, flatten=policy.flatten)
+        is_gguf = request.target.naming is Naming.GGUF
+        options = estimate_losses(
+            mapped, candidates, sensitivities, request.job, flatten=policy.flatten, for_llama_cpp=is_gguf
+        )
         copies = Counter(tensor.alias for tensor in mapped.tensors.values())
         self.options = {
             name: [each._replace(size=each.size * (1 + copies[name])) for each in own]

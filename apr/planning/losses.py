@@ -19,6 +19,7 @@ from apr.tensors.roles import Role
 from apr.tensors.source import Source, Tensor
 
 _F32 = DTYPES["F32"]
+_SUPER_BLOCK = 256
 _SAMPLED_WEIGHTS = 1 << 16
 _SAMPLED_RUNS = 16  # of consecutive rows
 
@@ -45,6 +46,8 @@ class Sensitivity(NamedTuple):
 
     scale: float
     importance: Floats | None = None  # for each column, or for each column of each matrix of a stack
+    # llama.cpp rounds a product's inputs in blocks as long as the type's. Those of 256 add this loss.
+    input_rounding: float = 0
 
 
 def guess_sensitivities(
@@ -86,20 +89,22 @@ def estimate_losses(
     job: Job,
     *,
     flatten: bool,
+    for_llama_cpp: bool,
 ) -> Options:
     """For each tensor, an option for each of its candidate types."""
     options: dict[str, list[Option]] = {}
 
     def try_types(task: Task) -> list[Option]:
         name = task.subject
-        tensor, (scale, importance) = source.tensors[name], sensitivities[name]
+        tensor, (scale, importance, input_rounding) = source.tensors[name], sensitivities[name]
         place, columns = f"{source.name}: tensor {name!r}", row_length(tensor, flatten=flatten)
         runs = _sample(tensor, columns, importance if columns == tensor.shape[-1] else None, place)
         energy = sum(_weighted_energy(rows, None) for rows, _ in runs) or 1
         found = []
         for dtype in (DTYPES[each] for each in candidates[name]):
             error = 0 if dtype.name == tensor.dtype else sum(_error(*run, dtype) for run in runs)
-            found.append(Option(dtype.nbytes(tensor.shape), scale * error / energy, dtype.name))
+            of_inputs = input_rounding if for_llama_cpp and dtype.block_length == _SUPER_BLOCK else 0
+            found.append(Option(dtype.nbytes(tensor.shape), scale * error / energy + of_inputs, dtype.name))
         return found
 
     work = _F32.block_bytes * _SAMPLED_WEIGHTS

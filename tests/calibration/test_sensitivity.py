@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import apr
+from apr.dtypes import DTYPES
 from tests.calibration.test_encoder import edit_weights
 from tests.decoders import FAMILIES, TEXT, save_decoder
+from tests.mapping.tiny_models import Tiny, save_tiny_model
+from tests.tiny import Gguf
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("torch")]
 
@@ -34,7 +38,7 @@ def test_it_predicts_the_divergence_that_noise_causes_in_transformers(torch, tmp
     expected = model(torch.from_numpy(tokens)).logits.log_softmax(-1)
     assert len(found) == 2 * 7 + 2
     ratios = []
-    for name, (scale, _) in found.items():
+    for name, (scale, *_) in found.items():
         weight, total = model.get_parameter(name), 0
         original = weight.clone()
         for _ in range(8):
@@ -66,3 +70,17 @@ def test_a_layer_that_hardly_matters_gets_the_fewest_bits(tmp_path):
     sizes = {row.name: 8 * row.nbytes / row.weights for row in report.tensors if "mlp" in row.name}
     assert {bits for name, bits in sizes.items() if ".2." in name} == {4.5}
     assert min(bits for name, bits in sizes.items() if ".0." in name) > 5
+
+
+def test_llama_cpp_gets_short_blocks_where_outliers_would_ruin_its_rounding_of_the_inputs(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512}
+    folder = save_tiny_model(tmp_path / "model", Tiny("llama", "llama-bpe", sizes))
+    # The model computes the same, but one input of this layer's feed-forward block is huge.
+    outlier, weights = np.float32([512, *[1] * 255]), load_file(folder / "model.safetensors")
+    weights["model.layers.1.post_attention_layernorm.weight"] *= outlier
+    for name in ("gate", "up"):
+        weights[f"model.layers.1.mlp.{name}_proj.weight"] /= outlier
+    save_file(weights, folder / "model.safetensors")
+    apr.convert(folder, tmp_path / "m.gguf", target_size="4.4bpw", **OPTIONS | {"calibration_tokens": 512})
+    types = Gguf(tmp_path / "m.gguf").types
+    assert [DTYPES[types[f"blk.{layer}.ffn_up.weight"]].block_length for layer in (0, 1)] == [256, 32]
