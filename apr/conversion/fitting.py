@@ -18,6 +18,8 @@ from apr.tensors.target import Naming
 
 _TOLERANCE = 0.01
 _TYPES = [dtype for dtype in DTYPES.values() if dtype.calibrated]
+# For these, llama.cpp sums each 32 inputs in float16. No norm bounds those of ffn_down, and some pass 65,504.
+_OVERFLOWING = ("Q4_1", "Q5_1")
 
 
 class Fitter:
@@ -25,6 +27,7 @@ class Fitter:
 
     def __init__(self, request: Request, mapped: Source, measured: Mapping[str, Sensitivity]) -> None:
         self._request, self._mapped = request, mapped
+        self._is_gguf = request.target.naming is Naming.GGUF
         self._storable = request.target.storable(mapped)
         policy, importance = request.policy, request.policy.importance(mapped)
         self._vectors = importance.vectors if importance else {}
@@ -32,9 +35,13 @@ class Fitter:
         if not candidates:
             raise QuantizationError("none of its tensors can be quantized, so it has no size to choose")
         sensitivities = guess_sensitivities(mapped, self._vectors, measured)
-        is_gguf = request.target.naming is Naming.GGUF
         options = estimate_losses(
-            mapped, candidates, sensitivities, request.job, flatten=policy.flatten, for_llama_cpp=is_gguf
+            mapped,
+            candidates,
+            sensitivities,
+            request.job,
+            flatten=policy.flatten,
+            for_llama_cpp=self._is_gguf,
         )
         copies = Counter(tensor.alias for tensor in mapped.tensors.values())
         self.options = {
@@ -80,6 +87,8 @@ class Fitter:
             for dtype in _TYPES
             if dtype.fits([row]) and (guided or not needs_importance(dtype.name, tensor.role, None))
         ]
+        if self._is_gguf and tensor.role is Role.FFN_DOWN:
+            types = [dtype for dtype in types if dtype not in _OVERFLOWING]
         own = tensor.dtype in KERNEL_FLOATS or DTYPES[tensor.dtype].quantized
         types += [*["F16"] * (tensor.dtype == "F32"), *[tensor.dtype] * own]
         return [dtype for dtype in dict.fromkeys(types) if self._storable.holds(dtype)]

@@ -58,9 +58,24 @@ def test_types_fit_their_rows_and_llama_cpp_runs_them(tmp_path):
     types = Gguf(tmp_path / "m.gguf").types
     assert types["blk.0.attn_q.weight"] == "Q8_0"
     assert types["blk.0.attn_norm.weight"] == "F32"
-    assert types["blk.1.ffn_down.weight"] in ("IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
+    assert types["blk.1.ffn_down.weight"] in ("IQ4_NL", "Q4_0", "Q5_0")
     with llamacpp.load(tmp_path / "m.gguf", context=32, logits_all=True) as model:
         assert np.isfinite(llamacpp.logits(model, [1, 2, 3])).all()
+
+
+@pytest.mark.models
+def test_huge_activations_do_not_overflow_in_llama_cpp(tmp_path):
+    config, tensors = tiny.decoder(**SHAPE | {"inner": 288})
+    tensors["model.layers.0.mlp.up_proj.weight"] *= 2**10
+    # Weights of one sign suit the types that have a minimum.
+    tensors["model.layers.0.mlp.down_proj.weight"] = abs(tensors["model.layers.0.mlp.down_proj.weight"])
+    folder = tiny.write_folder(tmp_path / "model", config, tensors)
+    logits = []
+    for options in ({"dtype": "f32"}, {"target_size": "5bpw"}):
+        apr.convert(folder, tmp_path / "m.gguf", **options)
+        with llamacpp.load(tmp_path / "m.gguf", context=32, logits_all=True) as model:
+            logits.append(llamacpp.logits(model, [1, 2, 3]))
+    assert np.linalg.norm(logits[1] - logits[0]) < 0.3 * np.linalg.norm(logits[0])
 
 
 def test_an_importance_matrix_allows_smaller_files(folder, tmp_path):
