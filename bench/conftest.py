@@ -21,7 +21,7 @@ PEERS = (
     "torch",
     "transformers",
 )
-_LEAST_RETRY_SECONDS = 3  # Longer than most of a shared machine's slow spells.
+_LEAST_RETRY_SECONDS = 10  # Longer than most of a shared machine's slow spells.
 
 _limited = peers.limit_to_backend()
 _measured = measured.read()

@@ -230,8 +230,7 @@ def scale(latest):
 
 
 def main(*paths):
-    for path in map(Path, paths):
-        measured.record(json.loads(path.read_text()))
+    measured.record(json.loads(Path(path).read_text()) for path in paths)
     latest = Latest(measured.read())
     makers = {
         maker.__name__: maker

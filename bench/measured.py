@@ -60,8 +60,18 @@ def floor(rows, key, cpu, backend):
     return SHARE_OF_GOAL * GOALS[key].goal_for(backend)
 
 
-def record(run, table=TABLE):
-    """Replace the rows of the cases in pytest-benchmark's JSON, and keep the others."""
+def record(runs, table=TABLE):
+    """Replace the rows of the cases in these runs of pytest-benchmark, and keep the others.
+
+    Of a case's several ratios the lowest is kept, since a lucky one would set a floor that later runs miss.
+    """
+    new = sorted((row for run in runs for row in _rows_of(run)), key=lambda row: -row.get("ratio", 0))
+    latest = {(row["case"], row["cpu"], row["backend"]): row for row in [*read(table), *new]}
+    kept = [row for _, row in sorted(latest.items()) if "goal" not in row or row["goal"] in GOALS]
+    table.write_text("".join(json.dumps(row) + "\n" for row in kept), "utf-8")
+
+
+def _rows_of(run):
     machine = run["machine_info"]
     setup = {key: machine[key] for key in ("python_version", "peers", "limited")}
     results = {"setup": setup | {"cores": machine["cpu"]["count"]}}
@@ -69,10 +79,7 @@ def record(run, table=TABLE):
         if result := case["extra_info"]:
             results[result.get("goal", case["fullname"])] = result
     where = {"cpu": cpu_name(machine["cpu"]), "backend": machine["backend"], "date": run["datetime"][:16]}
-    rows = [*read(table), *({"case": case} | where | _rounded(result) for case, result in results.items())]
-    latest = {(row["case"], row["cpu"], row["backend"]): row for row in rows}
-    kept = [row for _, row in sorted(latest.items()) if "goal" not in row or row["goal"] in GOALS]
-    table.write_text("".join(json.dumps(row) + "\n" for row in kept), "utf-8")
+    return [{"case": case} | where | _rounded(result) for case, result in results.items()]
 
 
 def _rounded(result):
