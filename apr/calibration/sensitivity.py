@@ -19,12 +19,11 @@ from apr.calibration.spill import Spill, Spilled
 from apr.calibration.statistics import Statistics
 from apr.calibration.streams import Batch, Stream
 from apr.calibration.subject import Subject
-from apr.planning.losses import Sensitivity
+from apr.planning.losses import SUPER_BLOCK, Sensitivity
 from apr.tensors.job import LayerProgress
 
 _MOST_SEQUENCES = 8
 _LABELS = 16  # drawn for each token
-_BLOCK_LENGTH = 256
 
 
 def measure_sensitivities(
@@ -88,7 +87,7 @@ def _output_gradients(subject: Subject, stream: Stream) -> tuple[list[Spilled], 
         rounding += float(_input_rounding(weighted).sum())
         squares += float(rows.square().mean((1, 2)) @ energy)
         total += float(energy.sum())
-    importance, mean_square = statistics.importance(_BLOCK_LENGTH), squares / total
+    importance, mean_square = statistics.importance(SUPER_BLOCK), squares / total
     scale = float(importance.sum()) * mean_square
     return gradients, Sensitivity(scale, _normalized(importance), rounding * mean_square)
 
@@ -148,7 +147,7 @@ class _Weighing:
 
     def _importance_of(self, matrix: Matrix) -> torch.Tensor:
         if matrix.name not in self._importance:
-            self._importance[matrix.name] = self._inputs.pop(matrix.name).importance(_BLOCK_LENGTH)
+            self._importance[matrix.name] = self._inputs.pop(matrix.name).importance(SUPER_BLOCK)
         return self._importance[matrix.name]
 
 
@@ -169,7 +168,7 @@ class _WatchedProduct(torch.autograd.Function):
 
 def _input_rounding(x: torch.Tensor) -> torch.Tensor:
     """For each column, the squared error that 8-bit blocks of 256 have beyond blocks of 32."""
-    if x.shape[1] % _BLOCK_LENGTH:
+    if x.shape[1] % SUPER_BLOCK:
         return torch.zeros(x.shape[1])
 
     def squared_error(length: int) -> torch.Tensor:
@@ -177,7 +176,7 @@ def _input_rounding(x: torch.Tensor) -> torch.Tensor:
         step = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
         return ((blocks / step).round_() * step - blocks).square_().sum(0).flatten()
 
-    return (squared_error(_BLOCK_LENGTH) - squared_error(32)).cpu()
+    return (squared_error(SUPER_BLOCK) - squared_error(32)).cpu()
 
 
 def _normalized(importance: torch.Tensor) -> Any:

@@ -19,7 +19,7 @@ from apr.tensors.roles import Role
 from apr.tensors.source import Source, Tensor
 
 _F32 = DTYPES["F32"]
-_SUPER_BLOCK = 256
+SUPER_BLOCK = 256
 _SAMPLED_WEIGHTS = 1 << 16
 _SAMPLED_RUNS = 16  # of consecutive rows
 
@@ -103,7 +103,7 @@ def estimate_losses(
         found = []
         for dtype in (DTYPES[each] for each in candidates[name]):
             error = 0 if dtype.name == tensor.dtype else sum(_error(*run, dtype) for run in runs)
-            of_inputs = input_rounding if for_llama_cpp and dtype.block_length == _SUPER_BLOCK else 0
+            of_inputs = input_rounding if for_llama_cpp and dtype.block_length == SUPER_BLOCK else 0
             found.append(Option(dtype.nbytes(tensor.shape), scale * error / energy + of_inputs, dtype.name))
         return found
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import apr
 from apr.dtypes import DTYPES
@@ -76,11 +75,10 @@ def test_llama_cpp_gets_short_blocks_where_outliers_would_ruin_its_rounding_of_t
     sizes = {"hidden_size": 256, "intermediate_size": 512}
     folder = save_tiny_model(tmp_path / "model", Tiny("llama", "llama-bpe", sizes))
     # The model computes the same, but one input of this layer's feed-forward block is huge.
-    outlier, weights = np.float32([512, *[1] * 255]), load_file(folder / "model.safetensors")
-    weights["model.layers.1.post_attention_layernorm.weight"] *= outlier
-    for name in ("gate", "up"):
-        weights[f"model.layers.1.mlp.{name}_proj.weight"] /= outlier
-    save_file(weights, folder / "model.safetensors")
+    outlier = np.float32([512, *[1] * 255])
+    factors = {"post_attention_layernorm": outlier, "mlp.gate_proj": 1 / outlier, "mlp.up_proj": 1 / outlier}
+    for name, factor in factors.items():
+        edit_weights(folder, f"model.layers.1.{name}.weight", lambda w, by=factor: np.multiply(w, by, w))
     apr.convert(folder, tmp_path / "m.gguf", target_size="4.4bpw", **OPTIONS | {"calibration_tokens": 512})
     types = Gguf(tmp_path / "m.gguf").types
     assert [DTYPES[types[f"blk.{layer}.ffn_up.weight"]].block_length for layer in (0, 1)] == [256, 32]
