@@ -85,12 +85,18 @@ GOALS["load-again"] = Goal("Checked load, repeated", "safetensors", 1, limit=TWO
 GOALS["load-read"] = Goal("Checked load", "merely reading it into fresh memory", 0.6, limit=TWO_READERS)
 GOALS["load-mmap"] = Goal("Checked load_mmap", "safetensors", 8, limit=TWO_READERS, gated=False)
 GOALS["load-mmap-crc32"] = Goal("Checked load_mmap", "bare CRC32 of a fresh map", 0.85, limit=TWO_READERS)
+GOALS["load-mmap-crc32-large"] = Goal(
+    "Checked load_mmap, tensors of 16 MiB", "bare CRC32 of a fresh map", 0.85, limit=TWO_READERS
+)
 GOALS["import"] = Goal("import apr", "import numpy", 1 / 1.5)
 GOALS["open-gguf"] = Goal("Open a GGUF file", "gguf-py", 30)
 GOALS["vector"] = Goal("Decode a Vector of 10 million floats", "a copy", 1)
 
 # Protection
 GOALS["verify-blake3"] = Goal("Verify a signed file", "bare BLAKE3 of a fresh map", 0.85, limit=TWO_READERS)
+GOALS["verify-blake3-large"] = Goal(
+    "Verify a signed file, tensors of 16 MiB", "bare BLAKE3 of a fresh map", 0.85, limit=TWO_READERS
+)
 GOALS["load-encrypted"] = Goal("Load an encrypted file", "tensorizer", 2.5, gated=False)
 GOALS["load-encrypted-plain"] = Goal("Load an encrypted file", "safetensors, unencrypted", 1, gated=False)
 GOALS["load-encrypted-plain-again"] = Goal(

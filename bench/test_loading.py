@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import apr
 from apr import _kernels
-from bench import bare
+from bench import bare, weights
 from bench.heap import beside_safetensors
 from tests.hub import SMOLLM_135M, model_folder
 from tests.support import ROOT, assert_same
@@ -56,6 +56,17 @@ def test_beside_the_limit(compare, files, key, load, limit):
     ours, theirs = files
     loaded = compare(key, lambda: load(ours, threads=2), lambda: limit(ours), nbytes=ours.stat().st_size)
     assert_loaded(loaded, theirs)
+
+
+def test_large_tensors(compare, tmp_path):
+    path, tensors = tmp_path / "model.apr", weights.large_tensors()
+    loaded = compare(
+        "load-mmap-crc32-large",
+        lambda: apr.load_mmap(path, threads=2),
+        lambda: bare.checksum_of_halves(path, _kernels.crc32),
+        nbytes=apr.save(tensors, path).size,
+    )
+    assert_same(loaded, tensors)
 
 
 @pytest.mark.quick

@@ -8,7 +8,7 @@ from blake3 import blake3
 
 import apr
 from apr.security import Identity, SigningKey
-from bench import bare
+from bench import bare, weights
 from bench.heap import beside_safetensors, first_and_repeated
 from tests.hub import GPT2, SMOLLM_135M, model_folder
 from tests.support import assert_same
@@ -32,14 +32,16 @@ def encrypted(model, tmp_path):
     return lambda: apr.load(tmp_path / "model.apr", identity=identity, threads=2)
 
 
-@pytest.mark.quick
-def test_verify_a_signed_file(compare, original, tmp_path):
-    key = SigningKey.generate()
-    report = apr.convert(original, tmp_path / "model.apr", sign=key)
+@pytest.mark.parametrize(
+    "key", [pytest.param("verify-blake3", marks=pytest.mark.quick), "verify-blake3-large"]
+)
+def test_verify_a_signed_file(compare, model, tmp_path, key):
+    signer, tensors = SigningKey.generate(), weights.large_tensors() if key.endswith("large") else model
+    report = apr.save(tensors, tmp_path / "model.apr", sign=signer)
 
     info = compare(
-        "verify-blake3",
-        lambda: apr.verify(tmp_path / "model.apr", trust=key.public_key, threads=2),
+        key,
+        lambda: apr.verify(tmp_path / "model.apr", trust=signer.public_key, threads=2),
         # Verifying leaves no map behind, so here the peer closes its own in time too.
         lambda: bare.checksum_of_halves(tmp_path / "model.apr", lambda half: blake3(half).digest())[0],
         nbytes=report.size,

@@ -35,6 +35,11 @@ def gaussian(mebibytes):
     return np.tile(np.random.default_rng(0).standard_normal((256, 1024), np.float32), (mebibytes, 1))
 
 
+def large_tensors():
+    """256 MiB in tensors of 16 MiB, a usual size in a model of a few billion weights."""
+    return {f"w{number}": gaussian(16) for number in range(16)}
+
+
 @functools.cache
 def sample():
     """1 MiB of a matrix in the middle of GPT-2."""

@@ -98,14 +98,14 @@ class ChunkedData(Data):
         return self.file.storage.view(self.placed.start + start, stop - start) if self._in_place else None
 
     def check(self, start: int, stop: int) -> None:
+        whole = self.view(0, self.size)
+        assert whole is not None
         for index in self.indexes(start, stop):
             first = index * self.chunk
-            last = min(first + self.chunk, self.size)
-            partly = start > first or stop < last
+            stored = whole[first : first + self.chunk]
+            partly = start > first or stop < first + len(stored)
             if partly and index in self._partly_checked:
                 continue
-            stored = self.view(first, last)
-            assert stored is not None
             try:
                 self._check(index, stored)
             except AprError as error:
@@ -175,11 +175,12 @@ class ChunkedData(Data):
                 yield plain
 
     def _check(self, index: int, stored: memoryview) -> None:
-        record = self.record(index)
+        record = record_format(self.file.digests)
+        _, crc, _, digest = record.unpack_from(self.placed.records, index * record.size)
         # The CRC goes first: it reads ahead, and leaves the chunk in cache for the slower digest.
-        if self.file.check_crc and (found := _kernels.crc32(stored)) != record.crc:
-            raise damaged(f"chunk {self.placed.first_chunk + index}", record.crc, found)
-        if self.file.check_digest and digest_of(stored) != record.digest:
+        if self.file.check_crc and (found := _kernels.crc32(stored)) != crc:
+            raise damaged(f"chunk {self.placed.first_chunk + index}", crc, found)
+        if self.file.check_digest and digest_of(stored) != digest:
             fault = f"chunk {self.placed.first_chunk + index} does not match its digest"
             if self.file.signed:
                 raise SignatureError(f"it was altered after it was signed: {fault}")

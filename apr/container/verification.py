@@ -11,6 +11,7 @@ from apr.container.records import record_format
 from apr.errors import FormatError, located
 from apr.storage.base import Storage
 from apr.storage.scratch import Scratch
+from apr.tensors.data import CHECKED_STEPS
 from apr.tensors.job import Job, Task
 
 
@@ -33,7 +34,8 @@ def _tasks(files: Sequence[tuple[HeaderBlock, ChunkFile]]) -> Iterator[Task]:
         end = len(header_block.raw)
         for placed in header_block.entries:
             data, padding = ChunkedData(strict, placed), placed.start - end
-            for start, stop in data.pieces():
+            is_mapped = data.view(0, 0) is not None
+            for start, stop in data.pieces(steps=CHECKED_STEPS if is_mapped else 1):
                 yield Task((data, 0 if start else padding), start, stop)
             end = placed.stop
 

@@ -10,6 +10,8 @@ from apr.errors import located
 from apr.storage.base import Bytes, MemoryStorage, Storage
 from apr.storage.scratch import Scratch
 
+CHECKED_STEPS = 4  # `check` copies nothing, so it can take longer pieces, which saves time in Python
+
 
 class Data(ABC):
     """Readable by many threads at once. Callers keep ranges within `size`, and to multiples of `unit`.
@@ -46,9 +48,9 @@ class Data(ABC):
         """The size of the pieces that are best read at once."""
         return CHUNK_TARGET - CHUNK_TARGET % self.unit
 
-    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
-        """Cut a range at multiples of `step`."""
-        stop, step = self.size if stop is None else stop, self.step
+    def pieces(self, start: int = 0, stop: int | None = None, steps: int = 1) -> Iterator[tuple[int, int]]:
+        """Cut a range at multiples of so many `step`s."""
+        stop, step = self.size if stop is None else stop, steps * self.step
         while start < stop:
             end = min(stop, start - start % step + step)
             yield start, end

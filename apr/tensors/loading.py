@@ -13,7 +13,7 @@ from apr.quant.tensor import QuantizedTensor
 from apr.storage.pages import allocate
 from apr.storage.watch import watching
 from apr.tensors.arrays import Array
-from apr.tensors.data import Data
+from apr.tensors.data import CHECKED_STEPS, Data
 from apr.tensors.job import Job, Task
 from apr.tensors.recoded import recoded
 from apr.tensors.source import Source, Tensor
@@ -82,7 +82,9 @@ def read_arrays(requests: Sequence[ArrayRequest], job: Job, *, mapped: bool, wri
     tasks = (
         Task((request, buffer if view is None else None), *span)
         for request, buffer, view in zip(requests, buffers, views, strict=True)
-        for span in request.data.pieces(request.start, request.start + len(buffer))
+        for span in request.data.pieces(
+            request.start, request.start + len(buffer), 1 if view is None else CHECKED_STEPS
+        )
     )
     job.run(tasks, sum(sizes), _fill_or_check)
     return [
