@@ -8,43 +8,61 @@ typedef struct {
     vfloat rr, ry;
 } residual_sums;
 
-INLINE void sum_residuals(apr_type type, bool clamps, const vfloat *y, const weights *w, int first,
+enum { PEAK_TRIALS_AT_ONCE = 4 }; /* weighted_trials is a multiple of this */
+
+/* Within the range of levels, r is the fraction of k * y, which 32-bit fixed point keeps by wrapping around.
+ * So one integer sum leads from each trial to the next. */
+typedef struct {
+    vfloat y;
+    vuint fraction, step;
+} scaled_element;
+
+INLINE scaled_element scale_element(apr_type type, vfloat y) {
+    const search_format format = format_of(type);
+    const vint position = truncated(y * ((format.lowest_level + format.first_inset) * 0x1p24f));
+    return (scaled_element){y, (vuint)position << 8, (vuint)truncated(y * (format.inset_step * 0x1p32f))};
+}
+
+/* The trials from `first` on, which is where the elements' fractions stand. */
+INLINE void sum_residuals(apr_type type, scaled_element *elements, const weights *w, int first,
                           residual_sums *out) {
     const search_format format = format_of(type);
-    const float rounder = 0x1.8p23f; /* a sum with this is an integer */
-    residual_sums found[TRIALS_AT_ONCE] = {0};
-    PRAGMA(GCC unroll 4)
+    const float one = 0x1p32f;
+    residual_sums found[PEAK_TRIALS_AT_ONCE] = {0};
+    PRAGMA(GCC unroll 2)
     for (size_t i = 0; i < format.group_length; i++) {
-        UNROLL for (int t = 0; t < TRIALS_AT_ONCE; t++) {
-            const vfloat k = splat(format.lowest_level + peak_inset(type, first + t));
-            vfloat level = fused(y[i], k, splat(rounder));
-            if (clamps) level = clamp(level, rounder + format.lowest_level, rounder + format.highest_level);
-            const vfloat r = fused(y[i], k, rounder - level), weighted = w->each[i] * r;
-            found[t].rr = fused(weighted, r, found[t].rr);
-            found[t].ry = fused(weighted, y[i], found[t].ry);
+        scaled_element e = elements[i];
+        UNROLL for (int t = 0; t < PEAK_TRIALS_AT_ONCE; t++, e.fraction += e.step) {
+            const float inset = peak_inset(type, first + t);
+            const vfloat k = splat((format.lowest_level + inset) * one);
+            vfloat r = to_float((vint)e.fraction);
+            /* Only with these insets can an element lie beyond the highest level, or the lowest. */
+            if (inset < 0.501f) r = greater(r, fused(e.y, k, splat(-format.highest_level * one)));
+            if (inset < -0.499f) r = lesser(r, fused(e.y, k, splat(-format.lowest_level * one)));
+            found[t].rr = fused(w->each[i] * r, r, found[t].rr);
+            found[t].ry = fused(w->each[i] * r, e.y, found[t].ry);
         }
+        elements[i].fraction = e.fraction;
     }
-    UNROLL for (int t = 0; t < TRIALS_AT_ONCE; t++)
-        out[first + t] = found[t];
+    UNROLL for (int t = 0; t < PEAK_TRIALS_AT_ONCE; t++)
+        out[first + t] = (residual_sums){found[t].rr * (1.0f / (one * one)), found[t].ry * (1.0f / one)};
 }
 
 /* The storable scale with the least error. `refit` must follow, since this leaves that error infinite. */
 INLINE best_fit search_from_peak(apr_type type, const super_scales *super, const group *g, const weights *w) {
     const search_format format = format_of(type);
     const vfloat peak = group_peak(g), inverse_peak = reciprocal(peak);
-    vfloat y[MAX_GROUP], yy = splat(0x1p-100f);
+    scaled_element elements[MAX_GROUP];
+    vfloat yy = splat(0x1p-100f);
     for (size_t i = 0; i < format.group_length; i++) {
-        y[i] = g->x[i] * inverse_peak;
-        yy = fused(w->each[i] * y[i], y[i], yy);
+        const vfloat y = clamp(g->x[i] * inverse_peak, -1.0f, 1.0f); /* feedback may have overflowed */
+        elements[i] = scale_element(type, y);
+        yy = fused(w->each[i] * y, y, yy);
     }
 
-    /* From an inset of half a level on, no element can round to a level out of range. */
-    const int clamped_trials = (int)((0.5f - format.first_inset) / format.inset_step) + 1;
     residual_sums found[MAX_TRIALS];
-    int first = 0;
-    for (; first < clamped_trials; first += TRIALS_AT_ONCE) sum_residuals(type, true, y, w, first, found);
-    for (; first < format.weighted_trials; first += TRIALS_AT_ONCE)
-        sum_residuals(type, false, y, w, first, found);
+    UNROLL for (int first = 0; first < format.weighted_trials; first += PEAK_TRIALS_AT_ONCE)
+        sum_residuals(type, elements, w, first, found);
 
     best_fit best = no_fit();
     vfloat least_error = splat(INFINITY);
