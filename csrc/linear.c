@@ -27,7 +27,7 @@ typedef struct {
     const apr_backend *backend;
     const apr_int8_kernels *int8; /* NULL for float activations */
     rounded_inputs rounded;
-    atomic_bool is_coarse;
+    atomic_bool is_coarse; /* whether outliers made the rounding of x err too much */
     size_t threads, task_rows, panel_rows;
 } product_job;
 
@@ -80,6 +80,7 @@ static void round_and_multiply(void *context) {
         job->product.x = input_row(&whole, first);
         job->product.y = result_at(&whole, first, 0);
         job->product.inputs = min_size(MOST_ROUNDED, whole.inputs - first);
+        /* With outliers, round again in blocks of 16. */
         if (!round_by_steps(job, step_of(job->int8->format()))) round_by_steps(job, BLOCK / 2);
         multiply_all(job);
     }

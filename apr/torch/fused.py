@@ -22,6 +22,7 @@ from apr.torch.weight import QuantizedWeight
 
 # How the names of transformers' classes start, for the families whose layers csrc/decoder.c computes
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "SmolLM3")
+_CAPTURING_HOOK = "output_capturing_hook"
 _SPARE_POSITIONS = 256
 _ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "use_cache", "cache_position", "return_dict"}
 
@@ -83,8 +84,10 @@ class _Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model, given = self._model, {name: value for name, value in kwargs.items() if value is not None}
         cache = given.pop(self._cache_name, None)
-        sequence = self._sequence_of(cache) if not args and self._is_one_token(given) else None
-        if sequence is None or not _sees_all(given.get("attention_mask"), sequence.length + 1):
+        mask = given.get("attention_mask")
+        suits = not args and self._is_one_token(given) and _has_no_padding(mask)
+        sequence = self._sequence_of(cache) if suits else None
+        if sequence is None or (mask is not None and mask.shape != (1, sequence.length + 1)):
             return type(model).forward(model, *args, **kwargs)
         hidden = model.embed_tokens(given["input_ids"]) * getattr(model, "embedding_multiplier", 1)
         positions = given["position_ids"] if "position_ids" in given else torch.tensor([[sequence.length]])
@@ -115,18 +118,18 @@ class _Forward:
         if not all(type(layer) is DynamicLayer and layer.is_initialized for layer in cache.layers):
             return None
         held = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-        if cache in self._sequences and (known := self._sequences[cache]) and known.continues(held):
-            return known
-        if self._sequences.get(cache, True) is None:  # The model did not suit when this sequence began.
-            return None
+        if cache in self._sequences:
+            known = self._sequences[cache]  # None if the model did not suit when this sequence began
+            if known is None or known.continues(held):
+                return known
         is_plain = all(each.shape == held[0].shape and each.dtype is torch.float32 for each in held)
         decoder = _decoder_of(self._model) if is_plain and held[0].ndim == 4 and len(held[0]) == 1 else None
         sequence = self._sequences[cache] = _Sequence(decoder, held) if decoder else None
         return sequence
 
 
-def _sees_all(mask: Any, length: int) -> bool:
-    return mask is None or (isinstance(mask, torch.Tensor) and mask.shape == (1, length) and bool(mask.all()))
+def _has_no_padding(mask: Any) -> bool:
+    return mask is None or (isinstance(mask, torch.Tensor) and bool(mask.all()))
 
 
 def _decoder_of(model: Any) -> _kernels.Decoder | None:
@@ -160,7 +163,9 @@ def _are_plain(modules: Iterable[nn.Module], family: str) -> bool:
     }
 
     def is_plain(module: nn.Module) -> bool:
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        # Once a call has asked for hidden states, transformers leaves its own hooks in place, idle.
+        hooks = {getattr(hook, "__name__", "") for hook in module._forward_hooks.values()} - {_CAPTURING_HOOK}
+        if hooks or module._forward_pre_hooks or "forward" in vars(module):
             return False
         if type(module) is QuantizedLinear:
             return type(module.weight) is QuantizedWeight and module.weight.int8

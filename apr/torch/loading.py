@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Unpack
 
 import torch
 from torch import nn
 
 from apr.calibration.pretrained import translating_errors
-from apr.errors import ModelTypeError, located
+from apr.checkpoints import unpack
+from apr.checkpoints.quantization_config import declared_scheme
+from apr.errors import ModelTypeError, located, some_of
 from apr.quant.linear import is_int8
 from apr.tensors.options import Access, OpenOptions, Readable
 from apr.tensors.source import Source
@@ -18,7 +20,7 @@ from apr.torch.modules import Slot, place, stays_quantized, tied_slots
 from apr.torch.state_dict import open_tensors, read_weights
 from apr.torch.weight import QuantizedWeight
 
-_NAMES_SHOWN = 8
+NAMES_SHOWN = 8
 
 
 class Unmatched(NamedTuple):
@@ -48,7 +50,7 @@ def load_model(
     access, groups, int8 = Access.of(options), list(tied_slots(model)), is_int8(activations)
     with open_tensors(source, access) as opened, located(opened.name):
         own = {slot.name for slots in groups for slot in slots}
-        renamed = _Renamed(model, opened, own)
+        renamed = _Renamed(model, _unpacked_for(own, opened), own)
         unmatched = _match(groups, renamed.shapes, strict)
         tensors = renamed.read(own, access)
         found = [(slots, _common_value(slots, tensors)) for slots in groups]
@@ -73,6 +75,14 @@ def load_model(
     if int8:
         fuse_decoders(model)
     return unmatched
+
+
+def _unpacked_for(own: set[str], source: Source) -> Source:
+    """Another tool's quantized weights are decoded, unless the model has a place for their scales too."""
+    if source.tensors.keys() <= own or not declared_scheme(source):
+        return source
+    plain = unpack(source)
+    return plain if own.isdisjoint(source.tensors.keys() - plain.tensors.keys()) else source
 
 
 class _Renamed:
@@ -106,23 +116,16 @@ class _Renamed:
         return tensors
 
 
-def name_list(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
-
-
 def _match(groups: list[list[Slot]], stored: Mapping[str, tuple[int, ...]], strict: bool) -> Unmatched:
     slots = {slot.name: slot for group in groups for slot in group}
     absent = (group for group in groups if not any(slot.name in stored for slot in group))
     missing = [slot.name for group in absent for slot in group if slot.persistent]
     unexpected = [name for name in stored if name not in slots]
     if strict and (missing or unexpected):
-        faults = [f"it lacks {name_list(missing)}"] if missing else []
-        faults += [f"the model has no place for {name_list(unexpected)}"] if unexpected else []
-        advice = "Pass strict=False to load the rest" + ", and leave those weights as they are" * bool(
-            missing
-        )
-        raise ModelTypeError(f"{', and '.join(faults)}. {advice}")
+        faults = [f"it lacks {some_of(missing, NAMES_SHOWN)}"] if missing else []
+        faults += [f"the model has no place for {some_of(unexpected, NAMES_SHOWN)}"] if unexpected else []
+        effect = ", and leave those weights as they are" if missing else ""
+        raise ModelTypeError(f"{', and '.join(faults)}. Pass strict=False to load the rest{effect}")
     for name, slot in slots.items():
         if name in stored and stored[name] != tuple(slot.tensor.shape):
             raise ModelTypeError(
@@ -136,7 +139,9 @@ def _common_value(slots: list[Slot], tensors: Mapping[str, torch.Tensor]) -> tor
     names = [slot.name for slot in slots if slot.name in tensors]
     for name in names[1:]:
         if tensors[name] is not tensors[names[0]] and not torch.equal(tensors[name], tensors[names[0]]):
-            raise ModelTypeError(f"the model ties {name_list(names)}, but their values differ. Untie them")
+            raise ModelTypeError(
+                f"the model ties {some_of(names, NAMES_SHOWN)}, but their values differ. Untie them"
+            )
     return tensors[names[0]] if names else None
 
 

@@ -5,11 +5,11 @@ from typing import Any, Unpack
 import torch
 
 from apr.calibration.pretrained import read_pretrained, read_processor, translating_errors
-from apr.errors import FormatError, UnsupportedError, located, needs_extra
+from apr.errors import FormatError, UnsupportedError, located, needs_extra, some_of
 from apr.quant.linear import is_int8
 from apr.tensors.options import Access, OpenOptions, Readable
 from apr.torch.fused import fuse_decoders
-from apr.torch.loading import name_list
+from apr.torch.loading import NAMES_SHOWN
 from apr.torch.modules import place, tied_slots
 from apr.torch.state_dict import float_type, open_tensors, read_weights
 from apr.torch.weight import ReadOnlyWeight
@@ -75,7 +75,9 @@ def _build(transformers: Any, config: Any, weights: dict[str, torch.Tensor], dty
             f"tensor {name!r}: its config needs the shape {tuple(expected)}, found {tuple(found)}"
         )
     if missing := sorted(report["missing_keys"]):
-        raise FormatError(f"{type(model).__name__} needs tensors that it lacks: {name_list(missing)}")
+        raise FormatError(
+            f"{type(model).__name__} needs tensors that it lacks: {some_of(missing, NAMES_SHOWN)}"
+        )
     return model
 
 

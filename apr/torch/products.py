@@ -53,6 +53,8 @@ def linear(
     dtype = x.dtype
     if not dtype.is_floating_point:
         raise TypeError(f"the input must be floating, not {dtype}")
+    if isinstance(x, QuantizedWeight):
+        x = x.dequantize()
     floats = x if dtype is torch.float32 else x.float()
     if floats.requires_grad or forward_ad._current_level >= 0:
         y = _TrackedProduct.apply(floats, weight.blocks, weight.int8, transposed)

@@ -103,4 +103,5 @@ def read_weights(source: Source, names: Iterable[str], access: Access) -> dict[s
 
 
 def _tensor_of(array: Array) -> torch.Tensor:
+    """An Operand keeps its blocks when transformers' rules join it with others."""
     return Operand(array, torch.float32) if isinstance(array, QuantizedTensor) else as_tensor(array)

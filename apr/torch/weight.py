@@ -152,7 +152,7 @@ def _rebuild(
     blocks: QuantizedTensor,
     dtype: torch.dtype,
     is_parameter: bool,
-    kind: type[QuantizedWeight] = QuantizedWeight,
+    kind: type[QuantizedWeight] = QuantizedWeight,  # Pickles of release 0.1.0 lack these two.
     int8: bool = False,
 ) -> torch.Tensor:
     weight = kind(blocks, dtype, int8)

@@ -118,3 +118,10 @@ def test_generating_takes_the_short_way_only_where_it_is_right(torch, load, step
     options = {"output_hidden_states": True, "return_dict_in_generate": True} if case == "states" else {}
     model.generate(ids, attention_mask=mask, min_new_tokens=4, max_new_tokens=4, pad_token_id=0, **options)
     assert len(steps) == (3 if case == "plain" else 0)
+
+
+def test_asking_for_hidden_states_once_leaves_the_short_way_open(torch, load, steps):
+    model, ids = load(), torch.randint(1, 260, (1, 5))
+    model(ids, output_hidden_states=True)
+    model.generate(ids, min_new_tokens=4, max_new_tokens=4, pad_token_id=0)
+    assert len(steps) == 3

@@ -4,6 +4,8 @@ import pickle
 import pytest
 
 import apr
+from tests.checkpoints.packing import write_llama
+from tests.checkpoints.test_schemes import FORMS
 from tests.support import python
 
 pytestmark = pytest.mark.models
@@ -289,3 +291,18 @@ def test_forward_gradients_pass_through(torch, model, reference):
         torch.testing.assert_close(
             *(forward_ad.unpack_dual(each[1](x)).tangent for each in (model, reference))
         )
+
+
+def test_a_quantized_weight_can_be_an_input(torch, model, reference):
+    torch.testing.assert_close(model[1](model[0].weight), reference[1](reference[0].weight))
+
+
+@pytest.mark.parametrize("form", ["fp8-block", "gptq"])
+def test_a_packed_checkpoint_comes_with_its_scales_applied(torch, tmp_path, form):
+    import transformers
+
+    folder, twin = write_llama(tmp_path, *FORMS[form])
+    expected = transformers.LlamaForCausalLM.from_pretrained(twin)
+    model = transformers.LlamaForCausalLM(expected.config)
+    apr.torch.load_model(model, folder)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
