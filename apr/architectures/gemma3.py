@@ -25,6 +25,7 @@ class Gemma3(Windowed):
         **Decoder.defaults,
         "max_position_embeddings": 131072,
         "tie_word_embeddings": True,
+        "vocab_size": 262208,
         "num_hidden_layers": 26,
         "num_attention_heads": 8,
         "num_key_value_heads": 4,

@@ -45,9 +45,9 @@ class Lfm2(Decoder):
     attends: list[bool]  # by layer
 
     def read_config(self, config: Settings, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        # The config's inner size is only the input of a formula, so the tensors tell the real one.
-        measured = config.values | ({"intermediate_size": None} if self.measured[INNER][0] in shapes else {})
-        super().read_config(Settings(measured), shapes)
+        # The config's inner size is only the input of a formula, so the tensors, if any, tell the real one.
+        inner = None if self.measured[INNER][0] in shapes else _inner_size(config)
+        super().read_config(Settings(config.values | {"intermediate_size": inner}), shapes)
         layers = range(self.sizes[LAYERS])
         indices = config.get("full_attn_idxs", list(layers))
         if not isinstance(indices, list):
@@ -105,3 +105,11 @@ class Lfm2(Decoder):
             "layer_types": ["full_attention" if attends else "conv" for attends in self.attends],
             "block_auto_adjust_ff_dim": False,
         }
+
+
+def _inner_size(config: Settings) -> int:
+    size = config.count("block_ff_dim" if config.get("block_ff_dim") else "intermediate_size")
+    if not config.flag("block_auto_adjust_ff_dim", default=True):
+        return size
+    size = int(config.number("block_ffn_dim_multiplier", 1) * (2 * size // 3))
+    return size + -size % config.count("block_multiple_of", 256)

@@ -68,8 +68,10 @@ def merge(source: Source, adapters: Sequence[Adapter]) -> Source:
     files = source.files
     for adapter in adapters:
         if taken := tokenizer_files(adapter.source.files):
-            files = with_tokenizer(files, adapter.source.files)
+            before, files = files, with_tokenizer(files, adapter.source.files)
             notes.append(f"took from {adapter.source.name}: {', '.join(taken)}")
+            if dropped := [path for path in before if path not in files]:
+                notes.append(f"left out the rest of the base's tokenizer: {', '.join(dropped)}")
     if "vocab_size" in settings:
         notes.append(f"the vocabulary is resized to {settings['vocab_size']:,} tokens")
         if not any(has_vocabulary(adapter.source.files) for adapter in adapters):

@@ -22,7 +22,7 @@ class Part(Enum):
     TOKENS = "trainable_tokens_delta"
 
 
-Parts = dict[Part, Tensor]
+ModuleTensors = dict[Part, Tensor]
 
 _PARTS = {part.value: part for part in Part} | {"lora_magnitude_vector.weight": Part.MAGNITUDE}
 _PART = re.compile(r"(.+?)\.((?:lora_(?:[AB]|embedding_[AB]|magnitude_vector)|trainable_tokens_delta)\b.*)")
@@ -39,7 +39,7 @@ class Adapter(NamedTuple):
     source: Source
     config: LoraConfig
     scale: float
-    modules: list[tuple[str, Parts]]  # a module comes once for each of its parameters that is adapted
+    modules: list[tuple[str, ModuleTensors]]  # a module comes once for each of its parameters that is adapted
     whole: dict[str, Tensor]  # those that replace the base's: modules_to_save, biases, resized embeddings
 
 
@@ -61,8 +61,8 @@ def read_adapter(source: Source, scale: float = 1) -> Adapter:
         return Adapter(source, config, scale, *_sorted_tensors(source))
 
 
-def _sorted_tensors(source: Source) -> tuple[list[tuple[str, Parts]], dict[str, Tensor]]:
-    modules: dict[str, Parts] = defaultdict(dict)
+def _sorted_tensors(source: Source) -> tuple[list[tuple[str, ModuleTensors]], dict[str, Tensor]]:
+    modules: dict[str, ModuleTensors] = defaultdict(dict)
     whole: dict[str, Tensor] = {}
     for saved_as, stored in source.tensors.items():
         name, tensor = _NOISE.sub("", _PREFIX.sub("", saved_as)), _checked(source, saved_as, stored)

@@ -5,7 +5,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from apr.checkpoints.lora_adapter import Adapter, Part, Parts
+from apr.checkpoints.lora_adapter import Adapter, ModuleTensors, Part
 from apr.checkpoints.lora_config import ADAPTER_CONFIG
 from apr.checkpoints.lora_data import LowRank, Magnitude, Rows, Step, as_floats
 from apr.checkpoints.lora_names import BaseNames, is_output
@@ -42,7 +42,7 @@ class _Placer:
         self._config, self._scale, self._model_type = adapter.config, adapter.scale, model_type
         self._shapes, self._names = shapes, BaseNames(shapes)
 
-    def place(self, module: str, parts: Parts) -> Placed:
+    def place(self, module: str, parts: ModuleTensors) -> Placed:
         """Each kind of module takes its tensors out of `parts`, and none may be left."""
         if Part.TOKENS in parts:
             yield from self._tokens(module, parts.pop(Part.TOKENS))
@@ -60,7 +60,7 @@ class _Placer:
         for tensor in parts.values():
             raise FormatError(f"{tensor.origins[0]!r} does not go with it, under this {ADAPTER_CONFIG}")
 
-    def _matrix(self, module: str, parts: Parts, a: Tensor, b: Tensor, is_transposed: bool) -> Placed:
+    def _matrix(self, module: str, parts: ModuleTensors, a: Tensor, b: Tensor, is_transposed: bool) -> Placed:
         """A linear layer, a convolution or an embedding."""
         name = self._names.require(f"{module}.weight")
         key = f"{module}.weight" if self._config.targets_parameter(f"{module}.weight") else module
@@ -176,7 +176,7 @@ class _Placer:
             )
 
 
-def _pair(parts: Parts, *wanted: Part) -> list[Tensor]:
+def _pair(parts: ModuleTensors, *wanted: Part) -> list[Tensor]:
     for part in wanted:
         if part not in parts:
             raise FormatError(f"its module has no {part.value}")

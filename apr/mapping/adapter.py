@@ -50,7 +50,7 @@ def adapter_to_gguf(adapter: Adapter, base: Source, dtype: str) -> Source:
     steps = steps_of(adapter, shapes, base_config.get("model_type"))
     # Adapted output weights need a tensor of their own, and so do the embeddings that they would share.
     shared = (EMBEDDING, OUTPUT) if tied and not getattr(architecture, "needs_output", False) else ()
-    ignored = (_IGNORED, _ALSO_IGNORED.get(architecture.name, _IGNORED))
+    ignored = list(filter(None, (_IGNORED, _ALSO_IGNORED.get(architecture.name))))
 
     alpha, tensors = adapter.config.lora_alpha or 1.0, {}
     for rule in rules:
@@ -90,7 +90,7 @@ def _config_of(base: Source) -> dict[str, Any]:
 
 
 def _architecture(config: Mapping[str, Any]) -> tuple[Architecture, bool]:
-    """And whether its embeddings are tied. How the base's weights are quantized does not matter here."""
+    """The base's family, and whether its embeddings are tied. Its quantization does not matter here."""
     config = {name: value for name, value in config.items() if name != "quantization_config"}
     if "num_local_experts" in config:  # transformers 5 saves the count under this name in every family.
         config.setdefault("num_experts", config["num_local_experts"])

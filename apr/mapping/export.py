@@ -1,6 +1,7 @@
 """A Hugging Face model, or its vision projector, as GGUF's keys and tensors."""
 
 from array import array
+from collections.abc import Container
 from typing import Any
 
 from apr.architectures.base import Architecture
@@ -35,15 +36,21 @@ def export_model(
 
 
 def export_architecture(
-    architecture: Architecture, config: Settings, source: Source, files: Files, *, may_decode: bool
+    architecture: Architecture,
+    config: Settings,
+    source: Source,
+    files: Files,
+    *,
+    may_decode: bool,
+    like: Container[str] | None = None,
 ) -> tuple[Keys, dict[str, Tensor]]:
-    """The keys under the architecture's prefix, and the tensors."""
+    """The keys under the architecture's prefix, and the tensors, as `weights.to_gguf` gives them."""
     named = weights.by_short_name(source.tensors, architecture, tied=bool(config.get("tie_word_embeddings")))
     architecture.check_fixed(config)
     architecture.read_config(config, {name: tensor.shape for name, tensor in named.items()})
     architecture.check()
     # The tensors come first, because their shapes bound the sizes of what `keys` computes.
-    tensors = weights.to_gguf(named, architecture, source.name, may_decode=may_decode)
+    tensors = weights.to_gguf(named, architecture, source.name, may_decode=may_decode, like=like)
     keys = architecture.keys(config, files)
     for name, values in architecture.vectors.items():
         tensors[name] = Tensor("F32", (len(values),), in_memory(array("f", values).tobytes()), exact=True)

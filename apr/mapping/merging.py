@@ -12,6 +12,7 @@ from apr.constants import GGUF_KEYS_FILE
 from apr.errors import UnsupportedError
 from apr.formats.gguf.header import KeysFile, read_keys
 from apr.formats.gguf.metadata import retyped
+from apr.formats.gguf.values import Keys, lookup
 from apr.formats.huggingface.config import CONFIG, Files
 from apr.mapping.export import export_architecture
 from apr.mapping.families import family_of_config
@@ -33,7 +34,9 @@ def merge_into_gguf(source: Source, adapters: Sequence[Adapter]) -> Source:
 
     files, notes = Files(merged.files), list(merged.notes)
     architecture, config = family_of_config(files.json(CONFIG, dict[str, Any]))
-    _, exported = export_architecture(architecture, config, merged, files, may_decode=True)
+    _, exported = export_architecture(
+        architecture, config, merged, files, may_decode=True, like=source.tensors
+    )
     changed = {name for name, tensor in merged.tensors.items() if tensor is not restored.tensors.get(name)}
     tensors = {
         name: tensor
@@ -48,8 +51,9 @@ def merge_into_gguf(source: Source, adapters: Sequence[Adapter]) -> Source:
     stale: tuple[str, ...] = ()
     if new_tokenizer:
         stale = (_TOKENIZER, f"{architecture.name}.{VOCABULARY}")  # llama.cpp then counts the tokens.
-        keys = {name: value for name, value in keys.items() if not name.startswith(stale)}
-        keys |= tokenizer_keys(files, config, architecture.name, size, notes)
+        new = tokenizer_keys(files, config, architecture.name, size, notes)
+        kept = {name: value for name, value in keys.items() if not name.startswith(stale)}
+        keys = kept | _infill_ids(keys, new) | new
     elif size != source.tensors["token_embd.weight"].shape[0]:
         raise UnsupportedError("the adapter resizes the vocabulary; save its tokenizer in its folder")
     custom = {name: value for name, value in source.metadata.custom.items() if not name.startswith(stale)}
@@ -60,3 +64,10 @@ def merge_into_gguf(source: Source, adapters: Sequence[Adapter]) -> Source:
         metadata=retyped(replace(source.metadata, custom=custom)),
         notes=notes,
     )
+
+
+def _infill_ids(old: Keys, new: Keys) -> Keys:
+    """The ids for filling in code, which no tokenizer's file holds, where they still mean the same tokens."""
+    ids = {name: lookup(old, name, int) for name in old if name.startswith(f"{_TOKENIZER}ggml.fim_")}
+    before, after = (lookup(keys, f"{_TOKENIZER}ggml.tokens", list) for keys in (old, new))
+    return {name: old[name] for name, at in ids.items() if before[at : at + 1] == after[at : at + 1]}

@@ -35,6 +35,8 @@ def to_hugging_face(source: Source, *, with_tokenizer: bool = True) -> Source:
         own = {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
         architecture = family_of_keys(name, own)
         tensors, config = _restore_model(source, architecture, own)
+        if "pooling_type" in own:
+            architecture.notes.append("its pooling is left out, so the folder holds a plain language model")
         documents: dict[str, Any] = {CONFIG: config}
         if with_tokenizer:
             tokenizer = restore_tokenizer(keys, architecture.sizes[VOCABULARY])

@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from apr.formats.gguf.values import Keys, Kind, Value, typed
+from apr.formats.gguf.values import Keys, Kind, Value, lookup, typed
 from apr.formats.huggingface.config import Files
 
 GENERATION_CONFIG = "generation_config.json"
@@ -29,6 +29,10 @@ def sampling_keys(files: Files, notes: list[str]) -> Keys:
             keys[_PREFIX + key] = value
         else:
             notes.append(f"left out {name!r} of {GENERATION_CONFIG}, which cannot be {config[name]!r:.60}")
+    if config.get("do_sample") is False and keys:
+        notes.append(
+            f"{GENERATION_CONFIG} turns sampling off, which GGUF cannot say; its settings will apply"
+        )
     return keys
 
 
@@ -50,4 +54,6 @@ def restored_sampling(keys: Keys) -> dict[str, Any]:
             config[_RENAMED.get(key, key)] = value.decode()
     if config.keys() & {"temperature", "top_k", "top_p", "min_p"}:  # transformers ignores them without this.
         config["do_sample"] = config.get("temperature", 1) > 0
+    if suppressed := lookup(keys, "tokenizer.ggml.suppress_tokens", list, None):
+        config["suppress_tokens"] = suppressed
     return config

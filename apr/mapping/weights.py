@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from apr.architectures.base import Architecture
 from apr.architectures.decoder import HF_OUTPUT, Decoder
@@ -41,20 +41,35 @@ def by_short_name(tensors: Tensors, architecture: Architecture, *, tied: bool) -
 
 
 def to_gguf(
-    tensors: Tensors, architecture: Architecture, place: str, *, may_decode: bool
+    tensors: Tensors,
+    architecture: Architecture,
+    place: str,
+    *,
+    may_decode: bool,
+    like: Container[str] | None = None,
 ) -> dict[str, Tensor]:
     """GGUF's tensors, in the order of their sources, so that a file is read from front to back.
 
     `tensors` go by short name. Unless it `may_decode`, a rule that cuts quantized blocks is an error.
+    Of several ways to store some weights, it takes the one whose GGUF names are in `like`, or else the first.
     """
     tensors = _without_left_out(tensors, architecture)
+
+    def is_present(rule: Rule) -> bool:
+        return next(rule.source_names()) in tensors and (like is None or rule.gguf in like)
+
     rules = []
-    for rule in chosen(architecture.rules(), lambda rule: next(rule.source_names()) in tensors):
+    for rule in chosen(architecture.rules(), is_present):
         if not rule.optional or any(name in tensors for name in rule.source_names()):
             for name, shape in zip(rule.source_names(), rule.source_shapes(), strict=True):
                 _check(tensors.get(name), architecture.full_name(name), shape, architecture)
             rules.append(rule)
     used = {name for rule in rules for name in rule.source_names()}
+    if idle := [name for name in tensors if name not in used and _is_added_zero_bias(name, tensors)]:
+        architecture.notes.append(
+            f"left out biases that are all zeros, such as {tensors[idle[0]].origins[0]!r}"
+        )
+    used.update(idle)
     _refuse_surplus((tensors[name].origins[0] for name in tensors if name not in used), architecture)
 
     result, position, decoded = {}, {name: index for index, name in enumerate(tensors)}, set[str]()
@@ -152,6 +167,13 @@ def _without_left_out(tensors: Tensors, architecture: Architecture) -> Tensors:
                 "use the unquantized model"
             )
     return tensors
+
+
+def _is_added_zero_bias(name: str, tensors: Tensors) -> bool:
+    """AutoGPTQ gives every layer that it packs a bias, even where the model has none."""
+    weight = tensors.get(f"{name.removesuffix('.bias')}.weight")
+    is_bias = weight is not None and weight.was_quantized and tensors[name].shape == weight.shape[:1]
+    return is_bias and not any(tensors[name].data.read())
 
 
 def _check(tensor: Tensor | None, name: str, shape: Shape, architecture: Architecture) -> None:

@@ -82,7 +82,7 @@ RULES = {
     "qwen2": Rule(_QWEN2),
     "qwen35": Rule(_QWEN35),
     "llama-bpe": Rule(_CL100K, ignore_merges=True, adds_bos=True),
-    "lfm2": Rule(_CL100K, ignore_merges=True, adds_bos=True, architectures=("lfm2", "lfm2moe")),
+    "lfm2": Rule(_CL100K, ignore_merges=True, adds_bos=True, architectures=("lfm2",)),
     "glm4": Rule(_CL100K, ignore_merges=True, architectures=("glm4moe", "deepseek2")),
     "dbrx": Rule(_CL100K_INVERTED),
     "gpt-4o": Rule(_O200K),

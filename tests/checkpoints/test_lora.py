@@ -308,3 +308,15 @@ def test_an_adapter_alone_is_copied_or_becomes_llama_cpps(tmp_path, base, adapte
         np.testing.assert_array_equal(found["blk.0.attn_q.weight.lora_a"], factors()[A])
         by_halves = factors()[B].reshape(4, 2, 4, 4).swapaxes(1, 2).reshape(32, 4)
         np.testing.assert_array_equal(found["blk.0.attn_q.weight.lora_b"], by_halves)
+
+
+def test_a_gguf_keeps_its_further_ids_beside_the_adapters_tokenizer(tmp_path, adapter):
+    base = write_folder(
+        tmp_path / "base", *decoder(), {"generation_config.json": {"suppress_tokens": [3, 4]}}
+    )
+    apr.convert(base, tmp_path / "base.gguf", metadata={"tokenizer.ggml.fim_pre_token_id": 5})
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (adapter / name).write_bytes((base / name).read_bytes())
+    merged(tmp_path / "base.gguf", adapter, "m.gguf")
+    found = Gguf(tmp_path / "m.gguf")
+    assert (found["tokenizer.ggml.suppress_tokens"], found["tokenizer.ggml.fim_pre_token_id"]) == ([3, 4], 5)

@@ -174,3 +174,19 @@ def test_a_resized_vocabulary_comes_with_its_tokenizer(base, tmp_path, row, sett
             assert llamacpp.token_ids(merged, "<new1>")[-1] == tokenizer.convert_tokens_to_ids("<new1>")
             assert merged.token_eos() == tokenizer.eos_token_id
             assert merged.metadata["tokenizer.chat_template"] == tokenizer.chat_template
+
+
+def test_projections_that_a_gguf_holds_apart_stay_apart(base, tmp_path, monkeypatch):
+    train(load(base("qwen35")), tmp_path / "adapter", {"target_modules": ["up_proj"]})
+    with monkeypatch.context() as patch:
+        patch.setattr("apr.architectures.qwen35.Qwen35.joins_projections", False)
+        apr.convert(base("qwen35"), tmp_path / "base.gguf", sync=False)
+    apr.convert(tmp_path / "base.gguf", tmp_path / "m.gguf", lora=tmp_path / "adapter", sync=False)
+    assert list(apr.load(tmp_path / "m.gguf")) == list(apr.load(tmp_path / "base.gguf"))
+
+
+def test_lfm2_s_config_alone_gives_the_shapes_of_an_adapter(base, tmp_path):
+    train(load(base("lfm2")), tmp_path / "adapter", {"target_modules": ["w1"]})
+    apr.convert(tmp_path / "adapter", tmp_path / "a.gguf", base=base("lfm2"), sync=False)
+    rows = len(apr.load(base("lfm2"))["model.layers.0.feed_forward.w1.weight"])
+    assert len(apr.load(tmp_path / "a.gguf")["blk.0.ffn_gate.weight.lora_b"]) == rows

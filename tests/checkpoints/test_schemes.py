@@ -121,6 +121,16 @@ def test_a_gguf_with_no_type_loses_nothing(tmp_path, form):
         np.testing.assert_allclose(found[name], values, rtol=2e-7 * (form == "nvfp4"))
 
 
+def test_the_zero_biases_that_autogptq_adds_are_left_out(tmp_path):
+    folder, _ = write_llama(tmp_path, *FORMS["gptq"], "qwen2")
+    tensors, name = apr.load(folder / "model.safetensors"), "model.layers.0.mlp.down_proj.bias"
+    apr.save(tensors | {name: np.zeros(64, np.float16)}, folder / "model.safetensors")
+    assert any(name in note for note in apr.convert(folder, tmp_path / "out.gguf").notes)
+    apr.save(tensors | {name: np.ones(64, np.float16)}, folder / "model.safetensors")
+    with pytest.raises(apr.UnsupportedError, match="has no place for it"):
+        apr.convert(folder, tmp_path / "out.gguf")
+
+
 def test_nvfp4_comes_back_from_gguf_with_its_scales(tmp_path):
     folder, twin = write_llama(tmp_path, *FORMS["nvfp4"])
     apr.convert(folder, tmp_path / "out.gguf", quantize="nvfp4", tensor_types={"token_embd.*": "f32"})

@@ -213,3 +213,8 @@ def test_the_way_through_apr_gives_the_keys_of_a_direct_export(convert, tmp_path
     apr.convert(tmp_path / "tiny-7K-chat", tmp_path / "m.apr")
     apr.convert(tmp_path / "m.apr", tmp_path / "second.gguf")
     assert general(tmp_path / "second.gguf") == general(direct)
+
+
+def test_a_greedy_model_s_sampling_settings_get_a_note(convert):
+    convert(files={"generation_config.json": SAMPLING | {"do_sample": False}})
+    assert "turns sampling off" in convert.notes
