@@ -20,10 +20,11 @@ def find(mapping: dict[str, Any], path: str) -> Place | None:
 
 def assign(mapping: dict[str, Any], path: str, value: object) -> None:
     """Set a value. A new key that starts with no key of the top level goes under `custom`."""
-    place = find(mapping, path)
+    head, dot, _ = path.partition(".")
+    is_field = head in known_keys(Metadata)
+    place = None if is_field else find(mapping, path)
     if place is None:
-        head, dot, _ = path.partition(".")
-        if head not in known_keys(Metadata) and not isinstance(mapping.get(head), dict):
+        if not is_field and not isinstance(mapping.get(head), dict):
             head, dot, path = "custom", ".", f"custom.{path}"
         if dot and not isinstance(mapping.setdefault(head, {}), dict):
             raise ValueError(f"{head} is not a map, so it has no {path}")

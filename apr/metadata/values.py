@@ -68,7 +68,8 @@ def _unwrapped(value: Any) -> Any:
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     # Not datetimes, which tolist turns into bare integers, nor object arrays, which can contain themselves.
-    if hasattr(value, "__array_interface__") and getattr(value.dtype, "kind", "O") not in "mMOc":
+    kind = getattr(getattr(value, "dtype", None), "kind", "O")
+    if hasattr(value, "__array_interface__") and kind not in "mMOc":
         unwrapped = value.tolist()
         return float(value) if type(unwrapped) is type(value) else unwrapped
     raise _InvalidValueError(

@@ -222,3 +222,10 @@ def test_removing_a_key_that_came_from_gguf():
     run("meta", "m.apr", "--set", "test.depth=null")
     apr.convert("m.apr", "m.gguf")
     assert "test.depth" not in Gguf("m.gguf").kinds
+
+
+def test_a_field_is_set_even_where_custom_has_its_name():
+    apr.save({}, "m.apr", metadata={"description": "mine"})
+    run("meta", "m.apr", "--set", 'description="typed"')
+    metadata = apr.inspect("m.apr").metadata
+    assert (metadata.description, metadata.custom["description"]) == ("typed", "mine")

@@ -64,6 +64,7 @@ def test_values_become_plain(value, plain):
         ({1, 2}, TypeError, "key is of type set"),
         (np.complex64(1), TypeError, "key is of type complex64"),
         (np.datetime64(1, "ns"), TypeError, "key is of type datetime64"),
+        (type("Image", (), {"__array_interface__": {}})(), TypeError, "key is of type Image"),
         (nested(65), LimitError, "nested more than 64"),
     ],
 )
