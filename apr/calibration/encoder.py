@@ -1,7 +1,7 @@
 """The calibrated encoder: the embedding, then each layer in turn, then the output layer."""
 
 import hashlib
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -42,7 +42,12 @@ def calibrate(
     # A tied embedding comes first, so that the layers can correct its error as a look-up table.
     tied = [encoder for encoder in encoders if encoder.must_round_output(tied=True)]
     sample = decoder.start(tokens[::_TIED_SAMPLE] if tied else tokens[:1])
-    (sample,) = deque(subject.run_whole_model(sample), maxlen=1)
+    for after in subject.run_whole_model(sample):
+        if tied:
+            report("Preparing", sample.layer, decoder.depth)
+        sample = after
+    names = list(dict.fromkeys(name for encoder in encoders for name in encoder.types))
+    subject.check_finite(names)
     if tied:
         statistics = _output_statistics(subject, sample)
         statistics.also_count_plain_error(_LOOK_UP_SHARE)
@@ -51,7 +56,6 @@ def calibrate(
         del statistics
 
     stream, streams = decoder.start(tokens), [encoder.start() for encoder in encoders]
-    names = list(dict.fromkeys(name for encoder in encoders for name in encoder.types))
     for index in range(decoder.depth):
         report("Calibrating", index, decoder.depth)
         with decoder.layer(index) as layer:

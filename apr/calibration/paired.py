@@ -154,7 +154,10 @@ class OriginalPass(_Pass):
         for matrix, x, product, index in calls:
             if not any(matrix.name in names for _, names in stages):
                 shared = [names for inputs, names in stages if matrix.expert is None and inputs.is_set_to(x)]
-                shared[0].append(matrix.name) if shared else stages.append((x, [matrix.name]))
+                if shared:
+                    shared[0].append(matrix.name)
+                else:
+                    stages.append((x, [matrix.name]))
             if matrix.expert is None and 0 <= index < len(self._residuals) - 1:
                 before, after = self._residuals[index : index + 2]
                 if factor := _factor_between(product, after - before):

@@ -99,7 +99,9 @@ def _without_code(value: Any) -> Any:
         )
     # configuration_files would send transformers to another config, which has not passed through here.
     unwanted = (*_CODE_SETTINGS, "configuration_files")
-    return {key: _without_code(item) for key, item in value.items() if not any(map(key.count, unwanted))}
+    return {
+        key: _without_code(item) for key, item in value.items() if not any(word in key for word in unwanted)
+    }
 
 
 @contextmanager
@@ -127,6 +129,8 @@ def translating_errors(what: str) -> Iterator[None]:
     except ImportError as error:
         raise UnsupportedError(f"{what} needs another package: {error}") from error
     except Exception as error:  # transformers and tokenizers raise every type, Exception itself included.
+        if isinstance(error, OSError) and error.errno:  # the system's own, such as a full disk
+            raise
         if "trust_remote_code" in str(error):
             raise UnsupportedError(f"{what} needs code of its own, and {_NO_CODE}") from None
         raise FormatError(f"transformers cannot use {what}: {str(error)[:400]}") from error

@@ -39,7 +39,7 @@ def measure_sensitivities(
 
     found: dict[str, Sensitivity] = {}
     for done, index in enumerate(reversed(range(decoder.depth))):
-        report("Weighing", done, decoder.depth)
+        report("Measuring", done, decoder.depth)
         stream = streams.pop()
         with decoder.layer(index) as layer:
             weighing, spill = _Weighing(layer), Spill()

@@ -1,7 +1,7 @@
 """The model that is being calibrated: its text, and how its stored tensors relate to what it runs."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from apr.calibration.text import Text
 from apr.constants import VERSION
 from apr.errors import UnsupportedError, located
 from apr.formats.huggingface.config import CONFIG
+from apr.tensors.finite import checked_finite
 from apr.tensors.job import Job, Task
 from apr.tensors.roles import Role
 from apr.tensors.source import Source
@@ -68,6 +69,15 @@ class Subject:
         tasks = (Task(data, *span) for data in contents for span in data.pieces())
         self.job.run(tasks, sum(data.size for data in contents), checksum, lambda _, crc: digest.update(crc))
         return digest.hexdigest()
+
+    def check_finite(self, names: Iterable[str]) -> None:
+        """Running the model misses a NaN that no token reaches, such as one in a row of the embedding."""
+        source = self.decoder.source
+        tensors = {
+            name: checked_finite(self.stored[name], f"{source.name}: tensor {name!r}", allow_infinity=False)
+            for name in names
+        }
+        Source(name=source.name, format="memory", tensors=tensors).verify(self.job)
 
     def routers(self, layer: Layer) -> list[Matrix]:
         return [matrix for matrix in layer.matrices if self._routers.issuperset(matrix.origins)]

@@ -47,7 +47,9 @@ def read_sequences(
     if bos == tokenizer.encode("a", add_special_tokens=False)[:1]:
         bos = [tokenizer.bos_token_id] if needs_bos and tokenizer.bos_token_id is not None else []
     with located(reader.name), closing(reader):
-        tokens = bos + _tokenize(reader.pieces(), tokenizer, limit + _SPARE_TOKENS)
+        tokens = _tokenize(reader.pieces(), tokenizer, limit + _SPARE_TOKENS)
+        if tokens[:1] != bos:  # A chat template may have added it.
+            tokens = bos + tokens
         digest = reader.finish()
         if reader.is_blank:
             raise FormatError("the text is empty")
@@ -138,15 +140,20 @@ def _record(line: str) -> Iterator[str | _Messages]:
     except (ValueError, RecursionError):
         record = None
     match record:
-        case {"messages": [*messages]} if messages and all(isinstance(item, dict) for item in messages):
+        case {"messages": [*messages]} if messages and all(map(_is_message, messages)):
             yield messages
         case {"text": str(text)}:
             yield from _document(text)
         case _:
             raise FormatError(
-                'expected JSON Lines: on each line one object, with a "text" string or a "messages" list. '
-                f"Found {line.strip()!r:.60}"
+                'expected JSON Lines: on each line one object, with a "text" string or a "messages" list '
+                f'of objects with a "role" and a "content". Found {line.strip()!r:.60}'
             )
+
+
+def _is_message(item: object) -> bool:
+    """A chat template prints nothing for a field that is missing. A call of a tool needs no content."""
+    return isinstance(item, dict) and "role" in item and ("content" in item or "tool_calls" in item)
 
 
 def _tokenize(pieces: Iterator[str | _Messages], tokenizer: Any, wanted: int) -> list[int]:

@@ -1,6 +1,5 @@
 """The folder that holds a calibration's finished tensors until the model is written, and after a kill."""
 
-import fcntl
 import hashlib
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from apr import _kernels
 from apr.errors import FormatError
+from apr.storage.locks import try_lock
 from apr.tensors.data import Data
 
 _OWN_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}\.(blocks|partial)")
@@ -28,13 +28,9 @@ class WorkFolder:
         except FileNotFoundError as error:
             raise FileNotFoundError(error.errno, error.strerror, str(self._path.parent)) from None
         self._lock = os.open(self._path / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(self._lock):
             os.close(self._lock)
-            raise ValueError(f"another calibration is using {path}; wait, or write elsewhere") from None
-        except OSError:
-            pass  # This file system has no locks.
+            raise ValueError(f"another calibration is using {path}; wait, or write elsewhere")
         for file in self._own_files():
             if not (file.name.startswith(self._key) and file.suffix == ".blocks"):
                 file.unlink()

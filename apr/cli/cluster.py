@@ -31,5 +31,5 @@ def connected(address: str | None) -> Iterator["Executor | None"]:
             if type(error).__module__.startswith("distributed."):
                 raise ConnectionError(f"the cluster at {address} failed: {error}") from None
             if client.status != "running" and not isinstance(error, AprError):
-                raise ConnectionError(f"the scheduler at {address} was lost; nothing was written") from None
+                raise ConnectionError(f"the scheduler at {address} was lost") from None
             raise

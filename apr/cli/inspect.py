@@ -90,10 +90,8 @@ def _packing(source: Source) -> _Packing | None:
 def _fields(info: ModelInfo, packing: _Packing | None) -> Iterator[tuple[str, str]]:
     version = " (APRN {}.{})".format(*info.header.version) if info.header else ""
     yield "Format", info.format + version
-    yield (
-        "Size",
-        format_size(info.size) + (f", in a head and {len(info.shards)} shards" if info.shards else ""),
-    )
+    parts = f"{len(info.shards)} parts" if info.format == "gguf" else f"a head and {len(info.shards)} shards"
+    yield "Size", format_size(info.size) + (f", in {parts}" if info.shards else "")
     if info.model_type != ModelType.CUSTOM:
         yield "Model type", model_type_name(info.model_type)
     if info.quality_score:

@@ -13,7 +13,7 @@ from apr.cli.output import progress_bar
 from apr.cli.reading import EXISTING_FILE, json_flag
 from apr.cli.reports import show_report
 from apr.cli.settings import as_utf8
-from apr.conversion.llama_quantize import Flags, quantize_gguf
+from apr.conversion.llama_quantize import QuantizeFlags, quantize_gguf
 from apr.errors import located
 from apr.formats.gguf.values import Kind, Value, typed
 from apr.formats.opening import open_source
@@ -96,7 +96,7 @@ def quantize(
         "tensor_type_file": map(_words, tensor_type_file),
     }
     order = (flag for flag in click.get_current_context().meta["flags"] if flag in pairs)
-    flags = Flags(
+    flags = QuantizeFlags(
         recipe=find_recipe(name),
         tensor_types=[_tensor_type(pair) for flag in order for pair in next(pairs[flag])],
         prune_layers=_layers(prune_layers),
@@ -137,7 +137,7 @@ def _tensor_type(pair: str) -> tuple[re.Pattern[str], str]:
     if not pattern:
         raise ValueError(f"a tensor's type is given as REGEX=TYPE, such as attn_q=q8_0, not {pair!r}")
     try:
-        return re.compile(pattern.lower()), override_type(dtype)
+        return re.compile(pattern, re.IGNORECASE), override_type(dtype)
     except re.error as error:
         raise ValueError(f"{pattern!r} is no regular expression: {error}") from None
 

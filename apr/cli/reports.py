@@ -35,6 +35,6 @@ def show_report(report: Report, *, dry_run: bool, as_json: bool) -> None:
         say_table(("From", "To", "Shape", "Size", "Name"), rows, "<<>>")
         say()
     for line in summary(report):
-        say(line, hang=16 if line.startswith(" ") else 4)
+        say(line, hang=17 if line.startswith(" ") else 4)
     if dry_run:
         say("Nothing was written." + (f" The output would be {report.size:,} bytes." if report.size else ""))

@@ -111,15 +111,13 @@ def _new_compressor(level: int) -> "zstandard.ZstdCompressor":
 
 
 def decompress(codec: int, packed: memoryview, out: memoryview) -> None:
-    """Decode exactly `len(out)` bytes, whatever sizes the stored bytes claim."""
+    """Decode exactly `len(out)` bytes, whatever sizes the stored bytes claim. `codec` is not RAW."""
     if codec == Codec.PLANES:
         _decompress_planes(packed, out)
     elif codec == Codec.ZSTD:
         _kernels.copy(_unzstd(packed, len(out)), out)
-    elif codec == Codec.LZ4:
-        _kernels.copy(_unlz4(packed, len(out)), out)
     else:
-        _kernels.copy(packed, out)
+        _kernels.copy(_unlz4(packed, len(out)), out)
 
 
 def _decompress_planes(packed: memoryview, out: memoryview) -> None:

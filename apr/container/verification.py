@@ -51,7 +51,8 @@ def _check_chunks(task: Task) -> None:
         data.release(task.start, task.stop)
         return
     for index in data.indexes(task.start, task.stop):
-        if file.key is not None if file.encrypted else data.record(index).codec != Codec.RAW:
+        can_decode = file.key is not None if file.encrypted else data.record(index).codec != Codec.RAW
+        if can_decode:
             with Scratch(data.decoded_size(index)) as out:
                 data.decode(index, out)
         else:

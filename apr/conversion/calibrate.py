@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from apr.conversion.destination import ModelOutput
 from apr.conversion.labels import label_calibration
 from apr.conversion.prepared import Prepared
 from apr.dtypes import DTYPES
@@ -26,11 +27,12 @@ def calibrated(
 ) -> Iterator[Prepared]:
     """`model` with better rounding, if its policy has a text. It is valid inside the context."""
     calibration = model.request.policy.calibration
-    if calibration is None or (model.fitter and not can_round_better(model)):
+    if calibration is None:
         yield model
         return
-    if model.request.target.options.protection.encrypts:
-        raise ValueError("calibration keeps weights on disk in the clear; calibrate first, and then encrypt")
+    if model.fitter and not can_round_better(model):
+        yield model._replace(encoded=model.encoded.noting("not calibrated, since nothing needs rounding"))
+        return
     if not can_round_better(model):
         raise ValueError("no tensor gets a type that calibration can round better, such as q4_k or iq3_s")
     if dry_run:
@@ -38,6 +40,8 @@ def calibrated(
         notes = ["calibration will choose other types, for the same size"] * bool(model.fitter)
         yield model._replace(encoded=encoded.noting(*notes))
         return
+    if isinstance(model.request.output, ModelOutput):
+        model.request.output.check_early()
     with ExitStack() as stack:
         if isinstance(destination, str):
             path = os.path.abspath(destination) + _WORK_SUFFIX

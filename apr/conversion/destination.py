@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from apr.storage.output import Output, own_entry
 from apr.storage.pinned import PinnedFile
-from apr.storage.sinks import Destination
+from apr.storage.sinks import Destination, replaced_file
+from apr.storage.staging import errors_naming
 from apr.storage.watch import inputs_read
 from apr.tensors.shards import ShardName
 from apr.tensors.source import Source
@@ -42,6 +43,13 @@ class ModelOutput(Output):
         if self._kind == "folder":
             return len(files) == 1 and os.path.join(self.path, "model.safetensors") in _both_ends(first)
         return self.path == os.path.realpath(first)
+
+    def check_early(self) -> None:
+        """Before long work: raise if the file could not be written now."""
+        with errors_naming(self.name):
+            os.stat(os.path.dirname(self.path))
+            replaced_file(self.path)
+        self.check_replaceable([self.path])
 
     def check_replaceable(self, paths: Collection[str], removing: Collection[str] = ()) -> None:
         if parts := self._source_paths.intersection([*paths, *removing]):

@@ -23,7 +23,7 @@ _OVERFLOWING = ("Q4_1", "Q5_1")
 
 
 class Fitter:
-    """It has tried every type on each tensor once, and then serves any number of sizes."""
+    """Picks the types for a size. Each type is tried on each tensor once, for any number of sizes."""
 
     def __init__(self, request: Request, mapped: Source, measured: Mapping[str, Sensitivity]) -> None:
         self._request, self._mapped = request, mapped
@@ -70,7 +70,7 @@ class Fitter:
         return plan_types(self._mapped, self._request.policy, self._storable, types)
 
     def _free_tensors(self) -> Iterator[str]:
-        """Those that the policy's recipe, Q8_0, quantizes for no other reason than that it can."""
+        """Those whose type is free to choose: the recipe, Q8_0, quantizes them, and no rule fixes it."""
         tensors, policy = self._mapped.tensors, self._request.policy
         overridden = overrides_of(tensors, policy)
         for name, choice in plan_types(self._mapped, policy, self._storable).items():

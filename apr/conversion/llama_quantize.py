@@ -31,7 +31,7 @@ _PER_LAYER_EMBEDDING = "per_layer_token_embd.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags:
+class QuantizeFlags:
     recipe: Recipe | None  # None for COPY
     allow_requantize: bool
     leave_output_tensor: bool
@@ -64,7 +64,7 @@ class Flags:
 
 
 @watching()
-def quantize_gguf(source: Source, destination: str, flags: Flags, options: SaveOptions) -> Report:
+def quantize_gguf(source: Source, destination: str, flags: QuantizeFlags, options: SaveOptions) -> Report:
     started = time.perf_counter()
     if source.format != "gguf":
         raise UnsupportedError(f"{source.name}: it is not a GGUF file; 'apr convert' takes any model")
@@ -93,7 +93,7 @@ def quantize_gguf(source: Source, destination: str, flags: Flags, options: SaveO
     return model.report(size, 0 if flags.dry_run else time.perf_counter() - started)
 
 
-def _own_types(source: Source, flags: Flags) -> Iterator[tuple[str, str]]:
+def _own_types(source: Source, flags: QuantizeFlags) -> Iterator[tuple[str, str]]:
     """The tensors whose type a flag gives. Those that recipes leave alone get none."""
     tensors = assign_roles(source).tensors
     is_tied = not any(tensor.role is Role.OUTPUT for tensor in tensors.values())
@@ -112,7 +112,7 @@ def _own_types(source: Source, flags: Flags) -> Iterator[tuple[str, str]]:
             yield name, dtype
 
 
-def _unused_patterns(source: Source, flags: Flags) -> Iterator[str]:
+def _unused_patterns(source: Source, flags: QuantizeFlags) -> Iterator[str]:
     if flags.tensor_types and not (flags.recipe and flags.recipe.quantizes):
         yield "--tensor-type has no effect unless TYPE is a quantized one, as in llama-quantize"
     for pattern, _ in flags.tensor_types:

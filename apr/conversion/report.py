@@ -115,10 +115,10 @@ def summary(report: Report) -> Iterator[str]:
     for dtype, reason in sorted(groups, key=lambda key: -weights[key]):
         group = groups[dtype, reason]
         count = f"{len(group):5,} tensor{'s' * (len(group) > 1)}"
-        line = f"  {dtype:<7}{weights[dtype, reason] / total:6.1%} {count}"
+        line = f"  {dtype:<7} {weights[dtype, reason] / total:6.1%} {count}"
         yield f"{line}: {reason}" if reason else line
         if reason:
-            yield f"  {'':13} {some_of([tensor.name for tensor in group], 1)}"
+            yield f"  {'':14} {some_of([tensor.name for tensor in group], 1)}"
     if report.fallback_share:
         yield f"{report.fallback_share:.1%} of the weights fell back to another type"
     yield from (f"note: {note}" for note in report.notes)

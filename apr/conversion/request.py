@@ -45,6 +45,8 @@ def check_request(
     )
     source.watch()
     policy.check_storable(target.types)
+    if policy.calibration and target.options.protection.encrypts:
+        raise ValueError("calibration keeps weights on disk in the clear; calibrate first, and then encrypt")
     asked = given(options)
     source = _with_protection_checked(source, target, decrypt="decrypt" in asked)
     return Request(

@@ -26,12 +26,16 @@ _EXTENSIONS = {".apr": "apr", ".gguf": "gguf", ".safetensors": "safetensors"}
 _NOT_WRITTEN = (".ckpt", ".h5", ".npy", ".npz", ".onnx", ".pt", ".pth")
 
 
+def check_local(destination: str) -> None:
+    if "://" in destination:
+        raise ValueError(f"{destination}: apr writes only to local paths; write the file, then upload it")
+
+
 def format_of(destination: str | Sink, *, lenient: bool = False) -> str:
     """ "apr", "gguf", "safetensors" or "folder". If `lenient`, an extension that means nothing is "apr"."""
     if not isinstance(destination, str):
         return "apr"
-    if "://" in destination:
-        raise ValueError(f"{destination}: apr writes only to local paths; write the file, then upload it")
+    check_local(destination)
     extension = os.path.splitext(destination)[1].lower()
     if destination.endswith("/") or (extension not in _EXTENSIONS and os.path.isdir(destination)):
         return "folder"

@@ -21,6 +21,7 @@ from apr.conversion.describe import attachment, describe_model
 from apr.conversion.destination import ModelOutput, removal_notes
 from apr.conversion.encode import encode
 from apr.conversion.report import Report, TensorReport, tensor_reports, warn_of
+from apr.conversion.request import check_request
 from apr.conversion.targets import choose_target, format_of
 from apr.dtypes import DTYPES
 from apr.errors import check_limit
@@ -96,10 +97,14 @@ class Writer:
 
     def _start_gathering(self) -> StreamedTarget:
         """What needs the whole model gets it from a temporary file, which is encrypted if the model is."""
+        # Refuse now what `close` would refuse after all the work.
+        check_request(self._source, self._path, self._kind, self._options, self._policy, replace=True)
+        for guide in (self._policy.imatrix, self._options.get("calibration")):
+            if isinstance(guide, str | os.PathLike):
+                os.stat(guide)
         with errors_naming(self._path):
-            if self._kind != "folder":  # Refuse now what `close` would refuse after all the work.
-                final = ModelOutput(self._path, self._kind, self._source)
-                final.check_replaceable([final.path])
+            if self._kind != "folder":
+                ModelOutput(self._path, self._kind, self._source).check_early()
             self._staging = create_staging(os.path.realpath(self._path), folder=True, mode=0o700)
         if given(self._options) & {"password", "recipients"}:
             self._identity = Identity.generate()
@@ -113,6 +118,7 @@ class Writer:
         with self._lock:
             self._open_file()
             self._custom |= check_value({key: value}, "custom")
+            self._policy = replace(self._policy, own_keys=self._policy.own_keys | {key})
 
     def add_tensor(self, name: str, array: Array, exact: bool = False) -> None:
         """Write a tensor; the array may then be reused. An `exact` one is never quantized or cast."""
@@ -124,8 +130,6 @@ class Writer:
             size, rows = tensors[name].data.size, list[TensorReport]()
             if not self._staging:
                 alone = self._policy.mark_exact(replace(self._source, tensors=tensors))
-                if self._policy.retypes:
-                    refuse_declared_scheme(alone)
                 plan = plan_types(alone, self._policy, self._final.types)
                 self._warnings += check_importance(alone, plan, self._policy, None, demand=False)
                 tensors = encode(alone, plan, None).tensors
@@ -179,6 +183,9 @@ class Writer:
     def _attach(self, path: str, data: Data) -> None:
         self._open_file()
         self._paths.add(path, ValueError)
+        if self._policy.retypes and not self._staging:
+            with self._aborting_on_error():  # Scales that were added before it are spoiled already.
+                refuse_declared_scheme(replace(self._source, files={path: data}))
         self._append({}, {path: with_cast_dtype(path, data, self._policy)}, data.size)
 
     def _append(self, tensors: Mapping[str, Tensor], files: Mapping[str, Data], input_size: int) -> None:

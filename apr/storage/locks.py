@@ -48,19 +48,20 @@ def commit_lock(model: str) -> Iterator[None]:
         if descriptor >= 0:
             try:
                 with suppress(OSError):
-                    if locked or (not _is_held_by_another(descriptor) and is_at(path, descriptor)):
+                    if locked or (try_lock(descriptor) and is_at(path, descriptor)):
                         os.unlink(path)
             finally:
                 with suppress(OSError):
                     os.close(descriptor)
 
 
-def _is_held_by_another(descriptor: int) -> bool:
+def try_lock(descriptor: int) -> bool:
+    """False if another holds the lock. Where the file system has no locks, nobody does."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def wait_for_commit(model: str) -> None:

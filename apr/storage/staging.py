@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from apr.storage.locks import LOCK_SUFFIX, hidden_name, is_at
+from apr.storage.locks import LOCK_SUFFIX, hidden_name, is_at, try_lock
 
 _SLOTS_ALWAYS_CHECKED = 4
 _LOCK_FILE, _CONTENTS = "lock", "files"  # the entries of a staging folder
@@ -116,12 +116,7 @@ def _create(slot: str, folder: bool, mode: int) -> Staging | None:
         raise
     staging = Staging(slot, descriptor, folder=folder)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = True
-        except OSError as error:  # Where there are no locks, nobody takes it for stale either.
-            ours = not isinstance(error, BlockingIOError)
-        if not ours or not is_at(_lock_file(slot, folder), descriptor):
+        if not try_lock(descriptor) or not is_at(_lock_file(slot, folder), descriptor):
             staging.discard.detach()
             os.close(descriptor)
             return None

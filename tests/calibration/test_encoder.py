@@ -1,5 +1,6 @@
 """Calibrated conversion: that it loses less, resumes, and refuses early."""
 
+import errno
 import hashlib
 import os
 
@@ -140,6 +141,36 @@ def test_bad_input_fails_before_the_first_layer(model, tmp_path, text, broken, m
         apr.convert(model, tmp_path / "m.apr", **options, progress=lambda *step: steps.append(step))
     assert not steps
     assert os.listdir(tmp_path) == ["model"]
+
+
+def test_nan_that_no_token_reaches_fails_before_the_first_layer(model, tmp_path):
+    edit_weights(model, "model.embed_tokens.weight", lambda values: values[-1].fill(np.nan))
+    with pytest.raises(apr.QuantizationError, match=r"embed_tokens.*mend the weights"):
+        apr.convert(model, tmp_path / "m.apr", **CALIBRATED, progress=lambda *_: pytest.fail("it started"))
+    assert os.listdir(tmp_path) == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("name", "error"), [("absent/m.apr", FileNotFoundError), ("m.apr", IsADirectoryError)]
+)
+def test_a_bad_destination_fails_before_the_gradients(model, tmp_path, name, error):
+    (tmp_path / "m.apr").mkdir()
+    options = {"target_size": "8bpw", "calibration": [TEXT], "progress": lambda *_: pytest.fail("it started")}
+    with pytest.raises(error):
+        apr.convert(model, tmp_path / name, **options)
+
+
+def test_a_full_disk_is_not_blamed_on_the_model(model, tmp_path, monkeypatch):
+    from apr.calibration.spill import Spill
+
+    def store(spill, tensor, store=Spill.store):
+        if tensor.ndim == 2 and tensor.is_floating_point():  # a matrix's inputs, from inside the layer
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return store(spill, tensor)
+
+    monkeypatch.setattr(Spill, "store", store)
+    with pytest.raises(OSError, match="No space"):
+        apr.convert(model, tmp_path / "m.apr", **CALIBRATED)
 
 
 def test_singular_hessians_and_idle_experts_do_no_harm(tmp_path):

@@ -77,6 +77,11 @@ def test_special_tokens_come_from_the_chat_template_only(tmp_path):
         read(tmp_path, lines, "t.jsonl")
 
 
+def test_a_template_s_own_bos_is_not_doubled(tmp_path):
+    line = json.dumps({"messages": [{"role": "user", "content": "c" * 600}]})
+    assert decoded(read(tmp_path, line, "t.jsonl", bos=True, chat_template="yes")) == "\1" + "c" * 511
+
+
 def test_a_huge_file_is_not_tokenized_whole(tmp_path):
     (tmp_path / "huge.txt").write_text("word " * 1_000_000)
     tokenizer = Characters()
@@ -95,6 +100,7 @@ def test_a_huge_file_is_not_tokenized_whole(tmp_path):
         (TEXT.encode("utf-16"), "t.txt", "not UTF-8"),
         (("a" * 600).encode("utf-16-le"), "t.txt", "not UTF-8"),
         ('{"text": "a"}\n\n{"prompt": "b"}', "t.jsonl", "line 3: expected JSON Lines"),
+        ('{"messages": [{"from": "human", "value": "a"}]}', "t.jsonl", 'a "role" and a "content"'),
         ('[\n"a"]', "t.json", "line 1: expected JSON Lines"),
     ],
 )

@@ -119,6 +119,11 @@ def test_pruning_shortens_the_arrays_that_have_an_item_for_each_layer(run):
     assert Gguf("out.gguf")["llama.feed_forward_length"] == [1, 2, 4, 5, 6, 7]
 
 
+def test_a_pattern_ignores_case_but_its_escapes_keep_their_meaning(run):
+    run("quantize", "--tensor-type", r"ATTN_\S+=q8_0", "in.gguf", "out.gguf", "q4_0")
+    assert Gguf("out.gguf").types["blk.0.attn_q.weight"] == "Q8_0"
+
+
 def test_it_overwrites_and_takes_a_file_of_types_as_saved_on_windows(run, tmp_path):
     (tmp_path / "out.gguf").write_text("old")
     (tmp_path / "windows.txt").write_bytes(b"\xef\xbb\xbfattn_q=Q8_0\r\n\r\nnothing=q4_0\r\n")

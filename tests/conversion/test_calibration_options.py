@@ -39,3 +39,9 @@ def test_a_dry_run_imports_no_torch_and_wants_no_importance_matrix(tmp_path):
     assert "importance" not in result.stdout
     assert "| torch" not in " ".join(result.stderr.split())
     assert sorted(os.listdir(tmp_path)) == ["m.apr", "text.txt"]
+
+
+def test_a_size_that_needs_no_rounding_says_so(tmp_path):
+    model = {"w": np.random.default_rng(0).standard_normal((64, 256)).astype(np.float16)}
+    report = apr.save(model, tmp_path / "m.apr", target_size="1GB", calibration=["text"])
+    assert "not calibrated, since nothing needs rounding" in report.notes

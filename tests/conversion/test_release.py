@@ -228,3 +228,17 @@ def test_a_multimodal_model_gets_its_projector(tmp_path):
     (projector,) = release(model, quantize="q8_0").glob("mmproj-*-F16.gguf")
     assert projector.read_bytes() == (tmp_path / "m.gguf").read_bytes()
     assert f"--mmproj {projector.name}" in (projector.parent / "README.md").read_text()
+
+
+def test_a_url_is_no_folder(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="only to local paths"):
+        apr.release(model, "hf://me/name", quantize=["q8_0"])
+    assert os.listdir(tmp_path) == [STEM]
+
+
+def test_a_source_with_another_header_is_written_again(model, tmp_path):
+    for score in (10, 90):
+        apr.convert(model, tmp_path / "m.apr", quality_score=score)
+        (made,) = release(tmp_path / "m.apr", quantize=["q8_0"], format="apr").glob("*.apr")
+        assert apr.inspect(made).quality_score == score

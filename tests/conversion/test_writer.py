@@ -7,6 +7,7 @@ import pytest
 
 import apr
 from tests.support import Anatomy, assert_same, small_model, weights
+from tests.tiny import Gguf
 
 MODEL = {name: tensor for name, tensor in small_model().items() if name != "head"}
 
@@ -105,3 +106,36 @@ def test_a_file_is_refused_where_it_would_be_lost(tmp_path):
         pytest.raises(ValueError, match="cannot hold files"),
     ):
         writer.add_file("config.json", "{}")
+
+
+@pytest.mark.parametrize("config_first", [False, True])
+def test_a_checkpoint_s_scales_are_never_quantized(path, config_first):
+    config = '{"quantization_config": {"quant_method": "fp8"}}'
+    writer = apr.Writer(path, quantize="q8_0")
+    if not config_first:
+        writer.add_tensor("w.weight_scale_inv", weights(1, 32))
+    with pytest.raises(apr.QuantizationError, match="another scheme"):
+        writer.add_file("config.json", config)
+    assert not os.listdir(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layout": "v2", "quantize": "q5_1"}, "Q5_1"),
+        ({"quantize": "q4_k", "imatrix": "absent.dat"}, "absent.dat"),
+        ({"quantize": "q4_k", "calibration": "absent.txt"}, "absent.txt"),
+        ({"quantize": "q4_k", "calibration": ["text"], "password": "secret"}, "in the clear"),
+    ],
+)
+def test_what_close_would_refuse_is_refused_at_once(path, options, message):
+    with pytest.raises((ValueError, OSError), match=message):
+        apr.Writer(path, **options)
+    assert not os.listdir(path.parent)
+
+
+def test_a_key_that_is_set_wins_over_the_recipe_s(tmp_path):
+    with apr.Writer(tmp_path / "m.gguf", quantize="q8_0") as writer:
+        writer.set_metadata("general.file_type", 99)
+        writer.add_tensor("w.weight", weights(32, 32))
+    assert Gguf(tmp_path / "m.gguf")["general.file_type"] == 99

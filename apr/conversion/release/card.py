@@ -10,7 +10,7 @@ from urllib.parse import quote
 from apr.byte_sizes import format_size
 from apr.constants import VERSION
 from apr.conversion.release.folder import Entry
-from apr.conversion.release.names import Identity
+from apr.conversion.release.names import ModelNames
 from apr.conversion.release.settings import Settings
 from apr.metadata.front_matter import join_front_matter
 
@@ -28,7 +28,7 @@ class Contents(NamedTuple):
     plot: str | None
 
 
-def model_card(identity: Identity, settings: Settings, contents: Contents) -> str:
+def model_card(identity: ModelNames, settings: Settings, contents: Contents) -> str:
     kind = "GGUF" if settings.format == "gguf" else ".apr"
     hub_id = identity.hub_id
     original = f"[{_escaped(hub_id)}]({_HUB}{hub_id})" if hub_id else _escaped(identity.stem)
@@ -59,7 +59,7 @@ def figures(entry: Entry, plus_minus: str = "±") -> list[str]:
     return [*cells, f"{own.kl:.5f}{error}", f"{own.same_top:.1%}", f"{own.perplexity:.2f}"]
 
 
-def _front_matter(identity: Identity, settings: Settings) -> dict[str, Any]:
+def _front_matter(identity: ModelNames, settings: Settings) -> dict[str, Any]:
     """The Hub refuses a card with a malformed value, so only well-formed ones pass from the source's."""
     source = identity.card.to_dict() if identity.card else {}
     fields: dict[str, Any] = {
@@ -146,7 +146,7 @@ def _signature(settings: Settings) -> Iterator[str]:
         yield f"The files are signed by the key `{settings.signer.public_key.fingerprint}`."
 
 
-def _command(identity: Identity, settings: Settings) -> str:
+def _command(identity: ModelNames, settings: Settings) -> str:
     """With all that decides the files, and no folder, host or key of the publisher's."""
     origin = f"./{identity.origin}" if identity.origin.startswith("-") else identity.origin
     words = ["apr", "release", origin, f"{identity.stem}-{settings.format.upper()}"]

@@ -62,7 +62,9 @@ class Checksums(dict[Data, int]):
         tensors = [(name, t.dtype, t.shape, t.exact, t.alias) for name, t in source.tensors.items()]
         metadata = replace(source.metadata, created_at="", model_card=None).to_dict()
         card = source.metadata.model_card and replace(source.metadata.model_card, created_at="").to_dict()
-        return key_of(tensors, metadata, card, list(source.files), [self[data] for data in source.contents()])
+        header = int(source.model_type), source.quality_score
+        contents = [self[data] for data in source.contents()]
+        return key_of(header, tensors, metadata, card, list(source.files), contents)
 
 
 def sha256_of_files(paths: Sequence[str], job: Job, executor: "Executor | None", source: Source) -> list[str]:

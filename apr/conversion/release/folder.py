@@ -1,7 +1,6 @@
 """A release's folder: the record of what apr has finished in it, and keeping everyone else's files safe."""
 
 import errno
-import fcntl
 import hashlib
 import itertools
 import json
@@ -16,7 +15,7 @@ import msgspec
 from apr.byte_sizes import format_size
 from apr.errors import FormatError
 from apr.evaluation.result import Evaluation
-from apr.storage.locks import is_at
+from apr.storage.locks import is_at, try_lock
 from apr.storage.sinks import AtomicFile
 from apr.tensors.shards import unsharded
 
@@ -156,12 +155,7 @@ def opened_folder(path: str, *, sync: bool) -> Iterator[Folder]:
         raise NotADirectoryError(errno.ENOTDIR, "it is not a folder", path)
     os.makedirs(work, exist_ok=True)
     with open(lock_path := os.path.join(work, _LOCK), "ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = is_at(lock_path, lock.fileno())
-        except OSError as error:  # Not every file system has locks.
-            ours = not isinstance(error, BlockingIOError)
-        if not ours:
+        if not (try_lock(lock.fileno()) and is_at(lock_path, lock.fileno())):
             raise OSError(errno.EBUSY, "another release is being written there; wait for it", path)
         try:
             yield Folder(path, sync=sync)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from apr.conversion.calibrate import can_round_better
 from apr.conversion.convert import prepare, verify_before_signing
 from apr.conversion.prepared import Prepared
-from apr.conversion.release.names import Identity, identify
+from apr.conversion.release.names import ModelNames, identify
 from apr.conversion.release.settings import Settings
 from apr.conversion.request import check_request
 from apr.errors import DecryptionError, UnsupportedError
@@ -28,7 +28,7 @@ class Item(NamedTuple):
 
 
 class Ladder(NamedTuple):
-    identity: Identity
+    identity: ModelNames
     items: dict[str, Item]  # by file name, without shard numbers
     projector: str | None  # its name among the items
     imatrix: str | None

@@ -18,6 +18,7 @@ from apr.conversion.release.ladder import Item, Ladder, calibrated_groups, plan_
 from apr.conversion.release.pool import TensorPool
 from apr.conversion.release.settings import Sample, Settings
 from apr.conversion.report import Report
+from apr.conversion.targets import check_local
 from apr.errors import needs_extra, some_of
 from apr.formats.opening import open_source
 from apr.storage.sinks import AtomicFile
@@ -48,6 +49,7 @@ def make_release(
     on_layer: LayerProgress,
 ) -> Outcome:
     """`origin` is the source as it was given."""
+    check_local(path)
     ladder = plan_ladder(source, origin, path, settings, job.threads, executor)
     if settings.evaluation:
         _check_text(source, settings.evaluation, job)

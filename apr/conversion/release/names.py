@@ -18,14 +18,14 @@ _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9][\w.-]{0,95}", re.ASCI
 _LONGEST_STEM = 150  # in bytes, which leaves room for a prefix, a type and shard numbers
 
 
-class Identity(NamedTuple):
+class ModelNames(NamedTuple):
     stem: str  # how each file's name starts
     hub_id: str | None
     origin: str  # the source as the public may see it: an address on the Hub, or a name without its folder
     card: ModelCard | None
 
 
-def identify(source: Source, mapped: Source, origin: str) -> Identity:
+def identify(source: Source, mapped: Source, origin: str) -> ModelNames:
     """`origin` is the source as it was given."""
     own_keys = read_keys(source.files[GGUF_KEYS_FILE]) if GGUF_KEYS_FILE in source.files else {}
     card = restored_card(own_keys, source) if own_keys else source.metadata.model_card
@@ -44,7 +44,7 @@ def identify(source: Source, mapped: Source, origin: str) -> Identity:
     if hub_id and source.format == "huggingface" and "/snapshots/" in source.name and public != origin:
         public = f"hf://{hub_id}"  # A folder in the Hub's cache is named after a commit.
     weights = sum(tensor.elements for tensor in stored.values())
-    return Identity(_stem(keys, weights, unsharded(file_name)), hub_id, public, card)
+    return ModelNames(_stem(keys, weights, unsharded(file_name)), hub_id, public, card)
 
 
 def _stem(keys: Keys, weights: int, file_name: str) -> str:
