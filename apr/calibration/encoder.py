@@ -24,7 +24,6 @@ from apr.tensors.roles import Role
 from apr.tensors.source import Tensor
 
 _TIED_SAMPLE = 4  # A tied embedding is measured on every fourth sequence.
-_LOOK_UP_SHARE = 0.5  # how much a tied embedding's plain error counts, beside its error as the output layer
 _HEAVIEST_TOKEN = 2  # times the median token's weight
 _OUTPUT_ELEMENTS = 1 << 22  # of the output layer, rounded at once
 
@@ -50,7 +49,6 @@ def calibrate(
     subject.check_finite(names)
     if tied:
         statistics = _output_statistics(subject, sample)
-        statistics.also_count_plain_error(_LOOK_UP_SHARE)
         for encoder in tied:
             encoder.round_output(statistics)
         del statistics

@@ -8,11 +8,13 @@ import torch
 from apr.calibration.layer import check_finite
 from apr.calibration.products import linear
 
-_LEAST_DAMPING = 0.05
+_LEAST_DAMPING = 0.2
 _DAMPING_PER_COLUMN = 0.5  # times columns / tokens, which is how noisy the measured correlations are
 _DRIFT_SHARE = 0.75
 _DRIFT_DAMPING = 3  # times the damping of the feedback
-_PRIOR_TOKENS = 4  # Each column's energy starts as if this many tokens had given it the median's.
+# Each column gets this share of the median's energy on top of its own. One that the text leaves quiet would
+# otherwise take the others' errors, and another text may use it.
+_ENERGY_FLOOR = 0.75
 _PANEL = 512
 _NESTED_RUNS = (32, 16, 8, 4, 1)  # the lengths of the kernels' groups and codewords
 
@@ -38,7 +40,6 @@ class Statistics:
         self.tokens = 0
         self._upper = torch.zeros(columns, columns)
         self._cross: torch.Tensor | None = None
-        self._floor = 0.0
 
     def add(self, x: torch.Tensor, drift: torch.Tensor | None = None) -> None:
         """Both have a row for each token."""
@@ -51,10 +52,6 @@ class Statistics:
         if drift is not None:
             cross = linear(columns, drift.T)
             self._cross = cross if self._cross is None else self._cross.add_(cross)
-
-    def also_count_plain_error(self, share: float) -> None:
-        """Add this share of the median column's energy to every column's."""
-        self._floor = share
 
     def correction(self) -> torch.Tensor | None:
         """[drift's columns, inputs]: weights that predict most of the drift from the inputs."""
@@ -115,7 +112,7 @@ class Statistics:
         energy = upper.diagonal()
         live = energy[energy > torch.finfo(energy.dtype).eps ** 4]
         median = float(live.median()) if len(live) else 1.0
-        sizes = (energy + median * (_PRIOR_TOKENS / tokens + self._floor)).sqrt()
+        sizes = (energy + median * _ENERGY_FLOOR).sqrt()
         above = upper.triu(1).div_(sizes).div_(sizes[:, None])
         damping = strength * (_LEAST_DAMPING + _DAMPING_PER_COLUMN * len(energy) / tokens)
         return (above + above.T).fill_diagonal_(1 + damping), sizes

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import apr
+from apr.dtypes import DTYPES
 from tests.decoders import TEXT, save_decoder
 from tests.mapping.tiny_models import TINY, save_tiny_model
 from tests.tiny import Gguf
@@ -75,7 +76,7 @@ def test_the_file_records_the_text_without_holding_it(model, tmp_path):
 
 def interrupt(source, destination, **changes):
     def stop_at_third_layer(done, _):
-        if done == 2:
+        if done == 2 and any(destination.parent.glob(f"{destination.name}.calibration/*.blocks")):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -171,6 +172,21 @@ def test_a_full_disk_is_not_blamed_on_the_model(model, tmp_path, monkeypatch):
     monkeypatch.setattr(Spill, "store", store)
     with pytest.raises(OSError, match="No space"):
         apr.convert(model, tmp_path / "m.apr", **CALIBRATED)
+
+
+def test_columns_that_the_text_leaves_quiet_do_not_take_the_others_errors(torch):
+    from apr.calibration.rounding import decode, round_matrix
+    from apr.calibration.statistics import Statistics
+
+    torch.manual_seed(0)
+    weight, x, dtype = torch.randn(256, 64), torch.randn(4096, 8) @ torch.randn(8, 64), DTYPES["Q4_0"]
+    x[:, ::8] *= 0.03
+    statistics = Statistics(64)
+    statistics.add(x)
+    rounded = decode(round_matrix(weight, statistics.feedback(torch.arange(64), 32), dtype, 1), dtype)
+    plain = torch.from_numpy(apr.dequantize(apr.quantize(weight.numpy(), "q4_0")))
+    assert (x @ (rounded - weight).T).norm() < 0.8 * (x @ (plain - weight).T).norm()
+    assert (rounded - weight)[:, ::8].norm() < 1.2 * (plain - weight)[:, ::8].norm()
 
 
 def test_singular_hessians_and_idle_experts_do_no_harm(tmp_path):
