@@ -10,7 +10,8 @@ typedef struct {
     const apr_token *token;
     const apr_decoder_kernels *kernels;
     size_t threads;
-    uint8_t *normal, *queries, *keys, *values, *attended, *gate, *up;
+    uint8_t *scratch; /* a norm's result, and then what is added to the hidden state */
+    uint8_t *queries, *keys, *values, *attended, *gate, *up;
     uint8_t *cache; /* of the current layer */
 } token_job;
 
@@ -47,10 +48,10 @@ static void add_attention(token_job *job, const apr_layer *layer) {
     const apr_decoder *model = job->decoder;
     const size_t width = model->width, size = head_bytes(job), place = job->token->position * size;
     const size_t queries = model->heads * model->head_size, keys = model->groups * model->head_size;
-    job->kernels->normalize(&layer->norms[APR_ATTENTION_NORM], job->token->hidden, job->normal, width);
-    project(job, &layer->matrices[APR_QUERY], job->normal, width, job->queries, queries);
-    project(job, &layer->matrices[APR_KEY], job->normal, width, job->keys, keys);
-    project(job, &layer->matrices[APR_VALUE], job->normal, width, job->values, keys);
+    job->kernels->normalize(&layer->norms[APR_ATTENTION_NORM], job->token->hidden, job->scratch, width);
+    project(job, &layer->matrices[APR_QUERY], job->scratch, width, job->queries, queries);
+    project(job, &layer->matrices[APR_KEY], job->scratch, width, job->keys, keys);
+    project(job, &layer->matrices[APR_VALUE], job->scratch, width, job->values, keys);
     for (size_t head = 0; head < model->heads; head++)
         prepare_head(job, layer, APR_QUERY_NORM, job->queries + head * size);
     for (size_t group = 0; group < model->groups; group++) {
@@ -59,18 +60,18 @@ static void add_attention(token_job *job, const apr_layer *layer) {
         memcpy(cached(job, model->groups + group) + place, job->values + group * size, size);
     }
     apr_parallel(attend_task, job, model->heads, job->threads);
-    project(job, &layer->matrices[APR_OUTPUT], job->attended, queries, job->normal, width);
-    job->kernels->add(job->token->hidden, job->normal, model->residual_scale, width);
+    project(job, &layer->matrices[APR_OUTPUT], job->attended, queries, job->scratch, width);
+    job->kernels->add(job->token->hidden, job->scratch, model->residual_scale, width);
 }
 
 static void add_mlp(const token_job *job, const apr_layer *layer) {
     const size_t width = job->decoder->width, inner = job->decoder->inner;
-    job->kernels->normalize(&layer->norms[APR_MLP_NORM], job->token->hidden, job->normal, width);
-    project(job, &layer->matrices[APR_GATE], job->normal, width, job->gate, inner);
-    project(job, &layer->matrices[APR_UP], job->normal, width, job->up, inner);
+    job->kernels->normalize(&layer->norms[APR_MLP_NORM], job->token->hidden, job->scratch, width);
+    project(job, &layer->matrices[APR_GATE], job->scratch, width, job->gate, inner);
+    project(job, &layer->matrices[APR_UP], job->scratch, width, job->up, inner);
     job->kernels->swiglu(job->gate, job->up, inner);
-    project(job, &layer->matrices[APR_DOWN], job->gate, inner, job->normal, width);
-    job->kernels->add(job->token->hidden, job->normal, job->decoder->residual_scale, width);
+    project(job, &layer->matrices[APR_DOWN], job->gate, inner, job->scratch, width);
+    job->kernels->add(job->token->hidden, job->scratch, job->decoder->residual_scale, width);
 }
 
 static void run_layers(void *context) {
@@ -86,14 +87,14 @@ bool apr_decode_token(const apr_decoder *decoder, const apr_token *token, size_t
     token_job job = {decoder, token, apr_active_backend()->decoder, threads, .cache = token->cache};
     const size_t width = decoder->width * sizeof(float), inner = decoder->inner * sizeof(float);
     const size_t heads = decoder->heads * head_bytes(&job);
-    if (!(job.normal = aligned_alloc(CACHE_LINE, width + 4 * heads + 2 * inner))) return false;
-    job.queries = job.normal + width;
+    if (!(job.scratch = aligned_alloc(CACHE_LINE, width + 4 * heads + 2 * inner))) return false;
+    job.queries = job.scratch + width;
     job.keys = job.queries + heads;
     job.values = job.keys + heads;
     job.attended = job.values + heads;
     job.gate = job.attended + heads;
     job.up = job.gate + inner;
     apr_with_team(team, threads, run_layers, &job);
-    free(job.normal);
+    free(job.scratch);
     return true;
 }

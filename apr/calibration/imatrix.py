@@ -12,7 +12,7 @@ import torch
 from apr.calibration.columns import GgufColumns
 from apr.calibration.decoder import Decoder
 from apr.calibration.latent import LatentInputs
-from apr.calibration.layer import Layer, Matrix, Observer, check_finite
+from apr.calibration.layer import Layer, Matrix, Observer, check_finite, matrices_by_origin
 from apr.calibration.text import Sequences, Text
 from apr.calibration.work import Steps, torch_threads
 from apr.errors import UnsupportedError, located
@@ -92,10 +92,7 @@ class _InputSums:
     def __init__(self, matrices: list[Matrix], columns: GgufColumns) -> None:
         self._columns = columns
         self._latent = LatentInputs(columns.tensors, matrices)
-        self._by_origin = defaultdict(list)
-        for matrix in matrices:
-            for origin in matrix.origins:
-                self._by_origin[origin].append(matrix)
+        self._by_origin = matrices_by_origin(matrices)
         # The keys are matrices, or the GGUF names of those that only llama.cpp has.
         self._counts: dict[Matrix | str, int] = defaultdict(int)
         self._sums: dict[Matrix | str, torch.Tensor] = {

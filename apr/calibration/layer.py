@@ -1,6 +1,6 @@
 """One decoder layer with its weights in memory: running it, and watching or replacing its matrices."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,14 @@ class Matrix:
     origins: tuple[str, ...]  # its tensors in the source. Several are joined by rows; one may be a stack
     transposed: bool  # the parameter is [inputs, outputs], as in GPT-2
     weight: torch.Tensor  # always [outputs, inputs], and a view of the parameter
+
+
+def matrices_by_origin(matrices: Iterable[Matrix]) -> dict[str, list[Matrix]]:
+    found: dict[str, list[Matrix]] = {}
+    for matrix in matrices:
+        for origin in matrix.origins:
+            found.setdefault(origin, []).append(matrix)
+    return found
 
 
 class Stop(BaseException):

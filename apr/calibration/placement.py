@@ -5,7 +5,6 @@ tensors of positions, and the answer is then checked against the values themselv
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from apr.calibration.columns import POSITION_BITS, GgufColumns, numbered
-from apr.calibration.layer import Matrix
+from apr.calibration.layer import Matrix, matrices_by_origin
 from apr.checkpoints.wrappers import wrapper_prefix
 from apr.mapping.to_gguf import has_gguf_names
 from apr.tensors.recoded import recoded
@@ -79,10 +78,7 @@ class Placement:
 
     def parts(self, names: Sequence[str], matrices: Sequence[Matrix]) -> dict[str, list[Part]]:
         """For those of the stored tensors that consist of these matrices' weights."""
-        by_origin = defaultdict(list)
-        for matrix in matrices:
-            for origin in matrix.origins:
-                by_origin[origin].append(matrix)
+        by_origin = matrices_by_origin(matrices)
         found = {}
         for name in names:
             if (origins := self.origins(name)) and all(origin in by_origin for origin in origins):

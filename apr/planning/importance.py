@@ -38,7 +38,7 @@ def read_importance(path: str, source: Source, entry_name: Callable[[str], str |
             with located(f"entry {counterpart.name!r}"):
                 means = _fitted(entries[counterpart.name], name, tensor, counterpart.expert)
             if means is not None:
-                # A stack's vectors stay in the file: a large mixture of experts has gigabytes of them.
+                # A stack's vectors are read when needed: a large mixture of experts has a gigabyte of them.
                 vectors[name] = in_memory(means.read()) if means.size == means.group else means
                 unreached += [name] * means.unreached
         if not vectors:

@@ -74,8 +74,7 @@ def _typical_scales(source: Source) -> dict[str, float]:
             return _BY_ROLE[Role.EMBEDDING] + _BY_ROLE[Role.OUTPUT]
         if tensor.role in (Role.EMBEDDING, Role.OUTPUT):
             return _BY_ROLE[tensor.role]
-        stored_apart = tensor.is_expert and len(tensor.shape) == 2
-        share = 1 / max(1, layers) / (max(1, experts) if stored_apart else 1)
+        share = 1 / max(1, layers) / (max(1, experts) if tensor.is_one_expert else 1)
         is_outer = tensor.layer in (0, layers - 1)
         return _BY_ROLE.get(tensor.role, _OTHER_ROLES) * share * (_OUTER_LAYERS if is_outer else 1)
 

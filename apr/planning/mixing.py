@@ -63,8 +63,7 @@ def _ranked(names: Iterable[str], tensors: Mapping[str, Tensor]) -> Iterator[tup
     ranks: dict[object, int] = {}
     for name in names:
         tensor = tensors[name]
-        stored_apart = tensor.is_expert and len(tensor.shape) == 2
-        yield name, ranks.setdefault(tensor.layer if stored_apart else name, len(ranks))
+        yield name, ranks.setdefault(tensor.layer if tensor.is_one_expert else name, len(ranks))
 
 
 def _output_type(tensor: Tensor, model: Hyperparameters, recipe: Recipe) -> str:

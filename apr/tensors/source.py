@@ -43,6 +43,11 @@ class Tensor(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def is_one_expert(self) -> bool:
+        """Whether it is an expert that is stored apart from the others of its layer."""
+        return self.is_expert and len(self.shape) == 2
+
+    @property
     def flattened(self) -> bool:
         """Whether its blocks run across its inner axes, which only the streamed layout allows."""
         return self.dtype in DTYPES and DTYPES[self.dtype].flattens(self.shape)
