@@ -21,6 +21,7 @@ from apr.architectures.rule import Rule, Rules, weight
 from apr.errors import FormatError, UnsupportedError
 from apr.formats.gguf.values import Keys, lookup
 from apr.formats.huggingface.config import CONFIG, Settings
+from apr.storage.pages import round_up
 from apr.tensors.ops import Squeeze
 
 _KERNEL = "shortconv.l_cache"
@@ -112,4 +113,4 @@ def _inner_size(config: Settings) -> int:
     if not config.flag("block_auto_adjust_ff_dim", default=True):
         return size
     size = int(config.number("block_ffn_dim_multiplier", 1) * (2 * size // 3))
-    return size + -size % config.count("block_multiple_of", 256)
+    return round_up(size, config.count("block_multiple_of", 256))

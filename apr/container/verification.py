@@ -34,19 +34,19 @@ def _tasks(files: Sequence[tuple[HeaderBlock, ChunkFile]]) -> Iterator[Task]:
         end = len(header_block.raw)
         for placed in header_block.entries:
             data, padding = ChunkedData(strict, placed), placed.start - end
-            is_mapped = data.view(0, 0) is not None
+            is_mapped = data.view(0, 0) is not None  # and so its chunks are raw
             for start, stop in data.pieces(steps=CHECKED_STEPS if is_mapped else 1):
-                yield Task((data, 0 if start else padding), start, stop)
+                yield Task((data, is_mapped, 0 if start else padding), start, stop)
             end = placed.stop
 
 
 def _check_chunks(task: Task) -> None:
     data: ChunkedData
-    data, padding = task.subject
+    data, is_mapped, padding = task.subject
     file = data.file
     if padding and any(file.storage.read(data.placed.start - padding, padding)):
         raise FormatError(f"{file.storage.name}: the padding before {data.placed.entry.label} is not zeros")
-    if data.view(0, 0) is not None:  # Its chunks are raw, and mapped.
+    if is_mapped:
         data.check(task.start, task.stop)
         data.release(task.start, task.stop)
         return

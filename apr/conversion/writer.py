@@ -98,13 +98,15 @@ class Writer:
     def _start_gathering(self) -> StreamedTarget:
         """What needs the whole model gets it from a temporary file, which is encrypted if the model is."""
         # Refuse now what `close` would refuse after all the work.
-        check_request(self._source, self._path, self._kind, self._options, self._policy, replace=True)
+        request = check_request(
+            self._source, self._path, self._kind, self._options, self._policy, replace=True
+        )
+        if self._kind != "folder" and isinstance(request.output, ModelOutput):
+            request.output.check_early()
         for guide in (self._policy.imatrix, self._options.get("calibration")):
             if isinstance(guide, str | os.PathLike):
                 os.stat(guide)
         with errors_naming(self._path):
-            if self._kind != "folder":
-                ModelOutput(self._path, self._kind, self._source).check_early()
             self._staging = create_staging(os.path.realpath(self._path), folder=True, mode=0o700)
         if given(self._options) & {"password", "recipients"}:
             self._identity = Identity.generate()

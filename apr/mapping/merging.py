@@ -69,5 +69,7 @@ def merge_into_gguf(source: Source, adapters: Sequence[Adapter]) -> Source:
 def _infill_ids(old: Keys, new: Keys) -> Keys:
     """The ids for filling in code, which no tokenizer's file holds, where they still mean the same tokens."""
     ids = {name: lookup(old, name, int) for name in old if name.startswith(f"{_TOKENIZER}ggml.fim_")}
+    if not ids:
+        return {}
     before, after = (lookup(keys, f"{_TOKENIZER}ggml.tokens", list) for keys in (old, new))
     return {name: old[name] for name, at in ids.items() if before[at : at + 1] == after[at : at + 1]}

@@ -17,6 +17,7 @@ from apr.dtypes import BY_GGML_ID, GGML_TYPES
 from apr.errors import FormatError, UnsupportedError, check_limit, located
 from apr.formats.gguf.values import ARRAY_START, LENGTH, SIZES, Keys, Kind, Value, lookup, pack_strings
 from apr.storage.base import MemoryStorage, Storage
+from apr.storage.pages import round_up
 from apr.tensors.data import Data, StoredData
 from apr.tensors.source import Tensor, check_shape
 
@@ -151,7 +152,7 @@ def _read_tensors(storage: Storage, cursor: _Cursor, count: int, alignment: int)
                 f"tensor {name!r}: it starts at {offset:,}, inside another that ends at {end:,}"
             )
         end = offset + size
-    start = cursor.position + -cursor.position % alignment
+    start = round_up(cursor.position, alignment)
     if entries:
         storage.check_range(start, end)
     return {
@@ -220,4 +221,4 @@ def size_of_keys(keys: Keys) -> int:
 def size_of_tensor(name: str, tensor: Tensor) -> int:
     """What a tensor adds to a file of the default alignment: its entry, its bytes and their padding."""
     entry = len(pack_strings([name])) + _NUMBER.size + LENGTH.size * len(tensor.shape) + _PLACE.size
-    return entry + tensor.data.size + -tensor.data.size % DEFAULT_ALIGNMENT
+    return entry + round_up(tensor.data.size, DEFAULT_ALIGNMENT)
