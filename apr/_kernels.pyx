@@ -6,6 +6,7 @@ from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyOb
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
+import operator
 import os
 
 from apr.errors import UnsupportedError
@@ -60,6 +61,7 @@ cdef extern from "apr.h" nogil:
     const char *apr_backend_at(size_t index)
     const char *apr_backend_name()
     void apr_use_backend(size_t index)
+    void apr_allow_dot_instruction(bint allowed)
     bint apr_recode(const apr_run *run, size_t threads, apr_fault *fault)
     size_t apr_find_invalid(apr_type type, const void *blocks, size_t count)
     bint apr_importance_is_valid(const apr_importance *importance)
@@ -184,6 +186,11 @@ def use_backend(str name):
             f"set APR_BACKEND to one of {', '.join(names)}, or unset it"
         )
     apr_use_backend(names.index(name.lower()))
+
+
+def allow_dot_instruction(bint allowed):
+    """With False, the whole process multiplies integers as a CPU without VNNI or ARM's dot product does."""
+    apr_allow_dot_instruction(allowed)
 
 
 def recode(src, str src_type, dst, str dst_type, importance, size_t first, size_t threads, feedback=None):
@@ -333,9 +340,15 @@ def add_product(dst, left, right, size_t rank, float scale):
             apr_add_product(target.start, tall.start, wide.start, rows, rank, columns, scale)
 
 
+def _exact_integers(*sizes):
+    """As Python's integers, since a product of NumPy's can wrap around and pass a check."""
+    return map(operator.index, sizes)
+
+
 def transpose(src, dst, rows, columns, item_size, first, count):
     """Write `count` columns of a row-major matrix, from column `first`, as the rows of `dst`."""
     cdef Bytes source = borrow(src)
+    rows, columns, item_size, first, count = _exact_integers(rows, columns, item_size, first, count)
     if min(rows, first, count) < 0 or item_size < 1 or first + count > columns:
         raise ValueError(f"columns {first} to {first + count} are not in a matrix of {rows} x {columns}")
     if source.size != rows * columns * item_size:
@@ -381,6 +394,8 @@ def decode_packed(
     if packing not in PACKINGS or (packing == "e4m3" and zeros is not None):
         raise ValueError(f"there is no such packing as {packing}{' with zeros' * (zeros is not None)}")
     matrix.packing, bits, rows_per_word = PACKINGS[packing]
+    rows, columns, groups, group_length = _exact_integers(rows, columns, groups, group_length)
+    block_rows, skipped = _exact_integers(block_rows, skipped)
     if min(rows, columns, groups, group_length) < 1 or not 0 <= skipped < block_rows:
         raise ValueError("the matrix, its groups and its blocks must not be empty")
     if group_index is None and groups * group_length < columns:

@@ -140,8 +140,9 @@ def others(latest):
         result, goal = latest.best[key], GOALS[key]
         theirs = f"{goal.peer} {result['peer_tokens_per_second']:.1f}"
         rows.append([f"{goal.title}, on {result['cpu']}", f"{result['tokens_per_second']:.1f}", theirs])
+    result = latest.best["generate"]
     sizes = [f"{result[key] / 2**20:.0f} MiB" for key in ("weight_bytes", "peer_weight_bytes")]
-    rows.append(["Memory of its weights", sizes[0], f"float32 {sizes[1]}"])
+    rows.append(["Memory of SmolLM2-360M's weights in Q4_0", sizes[0], f"float32 {sizes[1]}"])
     return table(["", "apr", "Beside"], rows) + measured_on([result, *latest.by("peak_bytes").values()])
 
 

@@ -15,6 +15,7 @@ class Goal:
     avx2_goal: float | None = None  # where the AVX2 backend has a goal of its own
     limit: str | None = None  # the limit of bench/test_machine.py that bounds its bytes a second
     gated: bool = True  # False where the ratio swings from one CPU, or one run, to the next
+    portable: bool = False  # True where the ratio is the same on every CPU and backend
 
     def goal_for(self, backend: str) -> float:
         return self.avx2_goal if backend != "avx512" and self.avx2_goal else self.goal
@@ -66,8 +67,10 @@ for name, over_numpy in (("Q4_0", 3), ("Q4_K", 3), ("Q8_0", 2.3)):
 for name in FURTHER_TYPES:
     GOALS[f"linear-{name}"] = Goal(f"linear, one row, {name}", "NumPy float32", 1)
 for name in (*SIMPLE_TYPES, *K_TYPES, *FURTHER_TYPES):
-    is_common = name in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS")
-    GOALS[f"int8-{name}"] = Goal(f"linear in int8, one row, {name}", "ggml vec_dot", 1 if is_common else 0.7)
+    must_match_ggml = name in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS")
+    GOALS[f"int8-{name}"] = Goal(
+        f"linear in int8, one row, {name}", "ggml vec_dot", 1 if must_match_ggml else 0.7
+    )
 for name in ("Q4_0", "Q4_K", "Q8_0"):
     for rows in (32, 512):
         GOALS[f"int8-{rows}-{name}"] = Goal(f"linear in int8, {rows} rows, {name}", "NumPy float32", 1.5)
@@ -102,6 +105,7 @@ GOALS["load-encrypted-plain"] = Goal("Load an encrypted file", "safetensors, une
 GOALS["load-encrypted-plain-again"] = Goal(
     "Load an encrypted file, repeated", "safetensors, unencrypted", 1, gated=False
 )
+GOALS["load-encrypted-own"] = Goal("Load an encrypted file", "apr, unencrypted", 0.5)
 GOALS["compress"] = Goal("Compress bf16", "zipnn", 1.5)
 GOALS["decompress"] = Goal("Decompress bf16", "zipnn", 1.2)
 
@@ -133,7 +137,10 @@ GOALS["release-llama"] = Goal(GOALS["release"].title, "converter and llama-quant
 
 # Quality, in llama.cpp
 GOALS["kl"] = Goal(
-    "KL divergence of distilgpt2 Q3_K_M, calibrated on 2,048 tokens", "llama-quantize", 1 / 0.75
+    "KL divergence of distilgpt2 Q3_K_M, calibrated on 2,048 tokens",
+    "llama-quantize",
+    1 / 0.75,
+    portable=True,
 )
 
 # The most that our KL divergence may be, as a share of the other file's, on like and on unlike text

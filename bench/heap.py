@@ -2,10 +2,7 @@
 
 import ctypes
 
-import pytest
 import safetensors.numpy
-
-first_and_repeated = pytest.mark.parametrize("again", [False, True])
 
 
 def _forget_earlier_loads():

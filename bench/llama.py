@@ -63,13 +63,13 @@ def program(name):
     return path
 
 
-def ggml_cpu_without_avx512():
-    """The path of ggml's CPU library, with all of this CPU's instructions but AVX-512, alone in a folder."""
-    folder = cache_folder() / "without-avx512"
+def ggml_cpu_for_avx2():
+    """The path of ggml's CPU library, built for this CPU but without AVX-512 and VNNI, alone in a folder."""
+    folder = cache_folder() / "avx2"
     path = folder / "libggml-cpu.so.1"
     if not path.exists():
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_COMMON=OFF"]
-        options += (f"-DCMAKE_{language}_FLAGS=-mno-avx512f" for language in ("C", "CXX"))
+        options += (f"-DCMAKE_{language}_FLAGS=-mno-avx512f -mno-avxvnni" for language in ("C", "CXX"))
         with tempfile.TemporaryDirectory(dir=cache_folder()) as build:
             run("cmake", "-S", sources(), "-B", build, *options, "-DLLAMA_BUILD_APP=OFF")
             run("cmake", "--build", build, "--target", "ggml-cpu", "--parallel", os.cpu_count())
@@ -84,6 +84,11 @@ def quantizer():
 
 def quantize_command(source, destination, recipe, *options, threads=2):
     return [quantizer(), *options, source, destination, recipe, threads]
+
+
+def imatrix_command(model, text, destination, tokens, window, threads=2):
+    work = ("-c", window, "--chunks", tokens // window, "--no-ppl", "-t", threads)
+    return [program("llama-imatrix"), "-m", model, "-f", text, *work, "-o", destination]
 
 
 def convert_command(folder, destination, dtype="auto"):

@@ -50,6 +50,8 @@ def floor(rows, key, cpu, backend):
     """Three quarters of this CPU's own ratio, or else half of the lowest that any CPU has on this backend."""
     if not GOALS[key].gated:
         return 0
+    if GOALS[key].portable:
+        return SHARE_OF_MEASURED * min(row["ratio"] for row in rows if row["case"] == key)
     if backend == "scalar":  # which must fail the gate
         return floor(rows, key, cpu, "avx2")
     ratios = {row["cpu"]: row["ratio"] for row in rows if (row["case"], row["backend"]) == (key, backend)}

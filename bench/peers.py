@@ -1,4 +1,7 @@
-"""Limiting the peers to the backend's instruction set, so that an AVX2 figure is what an AVX2 user gets."""
+"""Limiting the peers to the backend's instruction set, so that an AVX2 figure is what an AVX2 user gets.
+
+Most CPUs without AVX-512 lack VNNI too, so both sides go without it.
+"""
 
 import ctypes
 import os
@@ -7,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import apr
+from apr import _kernels
 from bench import llama
 
 # Each library reads its variable when it is loaded, here and in the processes that a benchmark starts.
@@ -29,25 +33,26 @@ def limit_to_backend():
             "NumPy has chosen its AVX-512 kernels already; limit the peers before importing it"
         )
     os.environ.update(_AVX2_ENVIRONMENT)
-    _use_ggml_without_avx512()
+    _kernels.allow_dot_instruction(False)
+    _use_ggml_for_avx2()
     _hide_avx512_from_checksums()
     return _AVX2_ENVIRONMENT | {
-        "ggml-cpu": "built with -mno-avx512f",
+        "ggml-cpu": "built with -mno-avx512f -mno-avxvnni",
         "blake3": "AVX-512 hidden from CPUID",
         "isal": "AVX-512 hidden from CPUID",
     }
 
 
-def _use_ggml_without_avx512():
+def _use_ggml_for_avx2():
     """Of llama.cpp's libraries, only ggml-cpu is built for the CPU, so only that one is replaced."""
     from bench import ggml
 
-    replacement = llama.ggml_cpu_without_avx512()
+    replacement = llama.ggml_cpu_for_avx2()
     search_path = [str(replacement.parent), os.environ.get("LD_LIBRARY_PATH")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search_path))  # for llama.cpp's programs
     ggml.replace_library("ggml-cpu", replacement)
-    if ggml.library("ggml").ggml_cpu_has_avx512():
-        raise RuntimeError("llama-cpp-python still runs ggml's AVX-512 kernels")
+    if ggml.library("ggml").ggml_cpu_has_avx512() or ggml.library("ggml").ggml_cpu_has_avx_vnni():
+        raise RuntimeError("llama-cpp-python still runs ggml's AVX-512 or VNNI kernels")
 
 
 def _hide_avx512_from_checksums():

@@ -58,9 +58,8 @@ def reference(model):
 
 def peer_imatrix(model, tokens=CALIBRATION_TOKENS):
     def make(path):
-        inputs = ("-m", reference(model), "-f", calibration_file(model), "-c", WINDOW, "-b", WINDOW)
-        work = ("--chunks", tokens // WINDOW, "--no-ppl", "-t", THREADS)
-        llama.run(llama.program("llama-imatrix"), *inputs, *work, "-o", path)
+        command = llama.imatrix_command(reference(model), calibration_file(model), path, tokens, WINDOW)
+        llama.run(*command, "-b", WINDOW)
 
     return _cached(model, f"imatrix-{tokens}.gguf", make)
 

@@ -1,7 +1,5 @@
 """Does a large Vector in a plain file decode at the speed of a copy?"""
 
-import timeit
-
 import numpy as np
 
 import apr
@@ -9,7 +7,7 @@ from apr.aprender import LinearRegression
 from apr.container import bincode
 
 
-def test_vector(compare, benchmark, tmp_path):
+def test_vector(compare, tmp_path):
     vector = np.random.default_rng(0).standard_normal(10_000_000, np.float32)
     path = tmp_path / "model.apr"
     apr.save(LinearRegression(vector), path, compression="none", sync=False)
@@ -21,6 +19,3 @@ def test_vector(compare, benchmark, tmp_path):
 
     assert model.coefficients.flags.owndata
     assert model.coefficients.tobytes() == vector.tobytes()
-    # A whole load also reads the file and checks its CRC32.
-    loads = timeit.repeat(lambda: apr.load(path, into=LinearRegression), number=1, repeat=9)
-    benchmark.extra_info["checked_load_seconds"] = min(loads)

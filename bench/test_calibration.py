@@ -16,7 +16,8 @@ from apr.conversion.request import check_request
 from apr.formats.opening import open_source
 from apr.tensors.options import Access
 from bench import quality
-from bench.test_jobs import peak_memory
+from bench.goals import QUALITY_GOALS
+from bench.processes import peak_memory
 from tests.hub import DISTILGPT2, GRANITE_350M, GRANITE_MOE, SMOLLM_360M, model_folder
 
 RECIPES = ("Q4_K_M", "Q3_K_M", "IQ3_M", "IQ2_M")
@@ -70,6 +71,7 @@ def calibrate_all(model, files):
 
 @pytest.mark.parametrize("model", SIZES)
 def test_kl_divergence(benchmark, tmp_path, model):
+    texts = {"like": quality.HELD_OUT_TEXT, "unlike": quality.unlike_text()}
     rival = best_recipe_that_fits(model, peer_size(model, "IQ3_M"), tmp_path)
     ours = {name: {"quantize": name} for name in RECIPES} | {"rival": rival}
     ours |= {f"size of {name}": {"target_size": peer_size(model, name)} for name in SIZES[model]}
@@ -80,7 +82,7 @@ def test_kl_divergence(benchmark, tmp_path, model):
     pairs += [(f"size of {name}", f"peer {name}") for name in SIZES[model]] + [("size of IQ3_M", "rival")]
 
     results = []
-    for kind, text in (("like", quality.HELD_OUT_TEXT), ("unlike", quality.unlike_text())):
+    for kind, text in texts.items():
         found = quality.divergences(quality.reference(model), paths.values(), text, WINDOWS, LENGTH)
         by_name = dict(zip(paths, found, strict=True))
         for own, other in pairs:
@@ -89,7 +91,10 @@ def test_kl_divergence(benchmark, tmp_path, model):
             results.append({"own": own, "other": other, "text": kind} | sizes | paired._asdict())
             print(f"{model}, {own} beside {other}, {kind} text: {paired}")
     benchmark.extra_info.update(calibrated=model, rival=rival, pairs=results)
-    assert all(0 < each["kl"] <= each["peer_kl"] + 2 * each["difference_error"] for each in results)
+    for each in results:
+        _, like, unlike = QUALITY_GOALS.get((each["own"], each["other"]), ("", 1, 1))
+        most = like if each["text"] == "like" else unlike
+        assert 0 < each["kl"] <= most * each["peer_kl"] + 2 * each["difference_error"], each
 
 
 @pytest.mark.quick
@@ -110,6 +115,7 @@ def test_speed_and_memory(benchmark, report_ratio, tmp_path, key, options, passe
     import torch
     import transformers
 
+    torch.set_num_threads(quality.THREADS)
     folder, tokens = model_folder(GRANITE_350M), quality.CALIBRATION_TOKENS
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
@@ -122,6 +128,7 @@ def test_speed_and_memory(benchmark, report_ratio, tmp_path, key, options, passe
         return time.perf_counter() - start
 
     text = ["--calibrate", quality.calibration_file(GRANITE_350M), "--calibration-tokens", str(tokens)]
+    options = [*options, "--threads", str(quality.THREADS)]
     command = [sys.executable, "-m", "apr", "convert", folder, tmp_path / "m.gguf", *options, *text]
     before = half_a_pass()
     peak = benchmark.pedantic(peak_memory, (command,), rounds=1)

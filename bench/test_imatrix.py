@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import apr
+from apr.constants import MIB
 from bench import llama, quality
-from bench.test_jobs import MIB, peak_memory
+from bench.processes import peak_memory
 from tests.decoders import TEXT, save_decoder
 from tests.hub import SMOLLM_360M, model_folder
 from tests.mapping.tiny_models import TINY, save_tiny_model
@@ -15,11 +16,6 @@ from tests.tiny import Gguf
 
 # One sequence at a time, since llama-imatrix skips the few tokens that a batch of several can leave over.
 _EXACT = ("-b", quality.WINDOW, "-fa", "off", "-ctk", "f32", "-ctv", "f32")
-
-
-def peer_command(model, text, destination, tokens, threads):
-    work = ("-c", quality.WINDOW, "--chunks", tokens // quality.WINDOW, "--no-ppl", "-t", threads)
-    return [llama.program("llama-imatrix"), "-m", model, "-f", text, *work, "-o", destination]
 
 
 def sums_and_counts(path):
@@ -32,14 +28,17 @@ def assert_close(values, expected, name):
     assert np.linalg.norm(values - expected) <= 0.02 * np.linalg.norm(expected), name
 
 
-@pytest.mark.parametrize("family", TINY)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.quick] * (name in ("llama3", "granitemoe"))) for name in TINY],
+)
 def test_every_value_is_within_two_percent(tmp_path, monkeypatch, family):
     """The peer computes in float32 too."""
     monkeypatch.chdir(tmp_path)
     save_tiny_model(tmp_path / "model", TINY[family])
     (tmp_path / "text.txt").write_text(quality.CALIBRATION_TEXT[:20_000], "utf-8")
     apr.convert("model", "f32.gguf", dtype="f32")
-    llama.run(*peer_command("f32.gguf", "text.txt", "theirs.gguf", 1024, 1), *_EXACT)
+    llama.run(*llama.imatrix_command("f32.gguf", "text.txt", "theirs.gguf", 1024, quality.WINDOW, 1), *_EXACT)
     apr.imatrix("model", "text.txt", "ours.gguf", calibration_tokens=1024, threads=1)
 
     ours, theirs = sums_and_counts("ours.gguf"), sums_and_counts("theirs.gguf")
@@ -74,7 +73,7 @@ def test_speed(compare, tmp_path, dtype):
     model, ours, theirs = (tmp_path / f"{name}.gguf" for name in ("model", "ours", "theirs"))
     apr.convert(folder, model, dtype=dtype, sync=False)
     options = ("--calibration-tokens", quality.CALIBRATION_TOKENS, "--threads", 2, "--force")
-    peer = peer_command(model, text, theirs, quality.CALIBRATION_TOKENS, 2)
+    peer = llama.imatrix_command(model, text, theirs, quality.CALIBRATION_TOKENS, quality.WINDOW)
     compare(
         f"imatrix-{dtype}",
         lambda: llama.run(sys.executable, "-m", "apr", "imatrix", folder, text, ours, *options),

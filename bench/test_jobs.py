@@ -3,38 +3,18 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 
 import apr
+from apr.constants import MIB
 from bench import llama, quality
+from bench.processes import peak_memory, quantized_in
 from tests.hub import GPT2, GRANITE_MOE, SMOLLM_360M, model_folder
 
-MIB = 1 << 20
 LARGEST_TRANSPOSED = {GPT2: 768 * 3072 * 4, SMOLLM_360M: 0, GRANITE_MOE: 0}
-
-
-def peak_memory(command):
-    """Run a command, and give its peak resident size in bytes.
-
-    A child's count starts from its parent's size, so a small process stands between it and this one.
-    """
-    script = (
-        "import resource, subprocess, sys;"
-        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    peak = int(subprocess.check_output([sys.executable, "-S", "-c", script, *command]))
-    return peak if sys.platform == "darwin" else peak * 1024
-
-
-def quantized_in(path):
-    return sorted(
-        (tensor.dtype, tensor.nbytes) for tensor in apr.inspect(path).tensors if "Q" in tensor.dtype
-    )
 
 
 @pytest.fixture

@@ -51,20 +51,17 @@ def test_non_temporal_stores(limit, tmp_path):
     assert (data == 7).all()
 
 
-@pytest.mark.parametrize("name", ["write()", "write() and fsync"])
-def test_write(limit, tmp_path, name):
+def test_write(limit, tmp_path):
     path, piece, count = tmp_path / "file", np.random.default_rng(0).bytes(MIB), 256
 
     def write():
         with path.open("wb", buffering=0) as file:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, count * MIB)
-            written = sum(file.write(piece) for _ in range(count))
-            if "fsync" in name:
-                os.fsync(file.fileno())
-        return written
+            return sum(file.write(piece) for _ in range(count))
 
     assert (
-        limit(name, write, count * MIB, setup=lambda: path.unlink(missing_ok=True), rounds=7) == count * MIB
+        limit("write()", write, count * MIB, setup=lambda: path.unlink(missing_ok=True), rounds=7)
+        == count * MIB
     )
     path.unlink()

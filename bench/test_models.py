@@ -1,6 +1,7 @@
 """How fast do whole models run through transformers, on two threads, and how much does int8 cost them?"""
 
 import functools
+import os
 import signal
 import subprocess
 import sys
@@ -81,18 +82,36 @@ def test_generate(compare, benchmark, torch, tmp_path, key, activations):
     assert exact(ids, labels=ids).loss < 2.5  # The original finds the text likely, so it is no gibberish.
 
 
+@pytest.fixture
+def _two_cores():
+    """Keeps this process and its children to two cores, so that a busy process finds no idle one."""
+
+    def keep_to(cores):
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), cores)
+
+    before = os.sched_getaffinity(0)
+    keep_to(sorted(before)[:THREADS])
+    yield
+    keep_to(before)
+
+
+@pytest.mark.usefixtures("_two_cores")
 def test_generate_while_another_process_takes_a_core(compare, torch, tmp_path):
     model, tokenizer = quantized(SMOLLM_360M, "q4_0", tmp_path)
     generate = generator(model, tokenizer(PROMPT, return_tensors="pt"))
 
-    def while_it(number):
-        other.send_signal(number)
+    def generate_after(signal_number):
+        other.send_signal(signal_number)
         return generate()
 
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
         try:
             ids = compare(
-                "generate-busy", lambda: while_it(signal.SIGCONT), lambda: while_it(signal.SIGSTOP), rounds=4
+                "generate-busy",
+                lambda: generate_after(signal.SIGCONT),
+                lambda: generate_after(signal.SIGSTOP),
+                rounds=4,
             )
         finally:
             other.kill()
@@ -135,4 +154,4 @@ def test_what_int8_adds_to_the_divergence(benchmark, torch, tmp_path, name, reci
 
     found = benchmark.pedantic(divergences, rounds=1)
     benchmark.extra_info.update(rounded=f"{name.rpartition('/')[2]}, {recipe}", **found)
-    assert 0 < found["int8"] < 1.1 * found["float32"] + 0.01
+    assert 0 < found["int8"] < 1.02 * found["float32"] + 0.002

@@ -1,5 +1,7 @@
 """What do signing, encryption and compression cost? SmolLM2-135M, on two threads, from the page cache."""
 
+import functools
+
 import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, name bfloat16)
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from blake3 import blake3
 import apr
 from apr.security import Identity, SigningKey
 from bench import bare, weights
-from bench.heap import beside_safetensors, first_and_repeated
+from bench.heap import beside_safetensors
 from tests.hub import GPT2, SMOLLM_135M, model_folder
 from tests.support import assert_same
 
@@ -71,7 +73,13 @@ def test_load_encrypted_beside_tensorizer(compare, model, original, encrypted, t
     assert_same(compare("load-encrypted", encrypted, peer, nbytes=original.stat().st_size), model)
 
 
-@first_and_repeated
+def test_load_encrypted_beside_plain_apr(compare, model, encrypted, tmp_path):
+    size = apr.save(model, tmp_path / "plain.apr").size
+    plain = functools.partial(apr.load, tmp_path / "plain.apr", threads=2)
+    assert_same(compare("load-encrypted-own", encrypted, plain, nbytes=size), model)
+
+
+@pytest.mark.parametrize("again", [False, True])
 def test_load_encrypted_beside_plain_safetensors(compare, model, original, encrypted, again):
     assert_same(beside_safetensors(compare, "load-encrypted-plain", encrypted, original, again=again), model)
 
@@ -87,7 +95,7 @@ def flat(model):
     return np.concatenate([array.reshape(-1).view(np.uint8) for array in model.values()])
 
 
-def test_compress(compare, benchmark, model, zipnn):
+def test_compress(compare, model, zipnn):
     data = flat(model)
     theirs = bytearray(data)
 
@@ -101,10 +109,6 @@ def test_compress(compare, benchmark, model, zipnn):
         nbytes=data.size,
         setup=restore,
         rounds=7,
-    )
-    restore()
-    benchmark.extra_info.update(
-        share=len(packed) / data.size, peer_share=len(zipnn.compress(theirs)) / data.size
     )
     assert_same(apr.load_from_bytes(packed), model)
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from bench import llama
-from bench.test_jobs import quantized_in
+from bench.processes import quantized_in
 from tests.hub import GRANITE_350M, model_folder
 
 RECIPES = ("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "Q3_K_M", "Q2_K")
@@ -17,13 +17,13 @@ def separate_jobs(source, folder):
     return [[*APR, "convert", source, folder / f"{name}.gguf", "-q", name, *FLAGS] for name in RECIPES]
 
 
-def llama_cpp_s_tools(source, folder):
+def converter_and_quantizer(source, folder):
     jobs = (llama.quantize_command(folder / "16.gguf", folder / f"{name}.gguf", name) for name in RECIPES)
     return [llama.convert_command(source, folder / "16.gguf"), *jobs]
 
 
 @pytest.mark.parametrize(
-    ("key", "peer", "rounds"), [("release", separate_jobs, 3), ("release-llama", llama_cpp_s_tools, 1)]
+    ("key", "peer", "rounds"), [("release", separate_jobs, 3), ("release-llama", converter_and_quantizer, 1)]
 )
 def test_eight_recipes(compare, tmp_path, key, peer, rounds):
     source, out, expected = model_folder(GRANITE_350M), tmp_path / "out", {}

@@ -27,6 +27,8 @@ void apr_init(void);
 const char *apr_backend_at(size_t index);
 const char *apr_backend_name(void);
 void apr_use_backend(size_t index);
+/* Whether integer products may use VNNI or ARM's dot product, where the CPU has it. At first they may. */
+void apr_allow_dot_instruction(bool allowed);
 
 /* One weight for each column of a matrix, and the column at which a run of elements starts. */
 typedef struct {

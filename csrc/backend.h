@@ -5,6 +5,7 @@
 #include "blocks.h"
 #include "decoder.h"
 #include "linear.h"
+#include "packed.h"
 
 /* False if the target cannot hold some element; what was written is then of no use. */
 typedef bool apr_run_kernel(const apr_run *run);
@@ -21,7 +22,7 @@ typedef struct {
     size_t (*find_invalid)(apr_type type, const uint8_t *blocks, size_t count);
 
     /* The rest may be NULL. */
-    apr_run_kernel *encode;       /* from F32, F16 or BF16 */
+    apr_run_kernel *encode;       /* from F32, F16 or BF16; F8_E4M3's also from F64 */
     apr_product_kernel *multiply; /* faster than the backend's multiply_decoded */
     const apr_int8_kernels *int8;
     /* State that `encode` gets as `run->state`. It is prepared once for a call of apr_recode, with or without
@@ -31,7 +32,7 @@ typedef struct {
     void (*prepare)(apr_type type, const apr_importance *importance, void *state);
 } apr_kernels;
 
-/* Every backend gives the same bytes. Only products differ, in their last bits, with the order of sums. */
+/* Every backend gives the same bytes, except in products and the decoder's layers. */
 typedef struct {
     const char *name;
     const apr_kernels *types[APR_TYPE_COUNT];
@@ -39,6 +40,7 @@ typedef struct {
     apr_transpose_kernel *transpose;
     apr_product_kernel *multiply_decoded; /* for any type, through its `decode` */
     apr_add_product_kernel *add_product;
+    apr_packed_kernel *decode_packed;
     const apr_decoder_kernels *decoder;
     /* These two are there if any type has `int8`. */
     apr_rounding_kernel *round_inputs;

@@ -12,6 +12,7 @@ static struct {
 } available[3];
 static size_t available_count;
 static atomic_size_t active;
+static atomic_bool allows_dot_instruction = true;
 
 static void offer(const apr_backend *backend, apr_crc_kernel *crc32, bool has_dot_instruction) {
     available[available_count].backend = backend;
@@ -90,13 +91,14 @@ void apr_init(void) {
 const apr_layout *apr_layout_of(apr_type type) { return &LAYOUTS[type]; }
 bool apr_is_writable(apr_type type) { return apr_scalar.types[type]->encode; }
 const apr_backend *apr_active_backend(void) { return available[active].backend; }
-bool apr_has_dot_instruction(void) { return available[active].has_dot_instruction; }
+bool apr_has_dot_instruction(void) { return allows_dot_instruction && available[active].has_dot_instruction; }
 bool apr_multiplies_integers(apr_type type) { return apr_active_backend()->types[type]->int8; }
 const char *apr_backend_at(size_t index) {
     return index < available_count ? available[index].backend->name : NULL;
 }
 const char *apr_backend_name(void) { return apr_active_backend()->name; }
 void apr_use_backend(size_t index) { active = index; }
+void apr_allow_dot_instruction(bool allowed) { allows_dot_instruction = allowed; }
 
 size_t apr_find_invalid(apr_type type, const void *blocks, size_t count) {
     return apr_active_backend()->types[type]->find_invalid(type, blocks, count);

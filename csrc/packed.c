@@ -3,21 +3,11 @@
 
 #include "backend.h"
 
-static apr_packed_kernel *decoder_of(const apr_backend *backend) {
-#if defined(__x86_64__)
-    if (backend == &apr_avx2) return apr_avx2_decode_packed;
-    if (backend == &apr_avx512) return apr_avx512_decode_packed;
-#elif defined(__aarch64__)
-    if (backend == &apr_neon) return apr_neon_decode_packed;
-#endif
-    return apr_scalar_decode_packed;
-}
-
 bool apr_decode_packed(const apr_packed *matrix, void *dst) {
     const uint8_t *index = matrix->group_index;
     for (size_t column = 0; index && column < matrix->columns; column++)
         if (read_u32(index + 4 * column) >= matrix->groups) return false;
-    decoder_of(apr_active_backend())(matrix, dst);
+    apr_active_backend()->decode_packed(matrix, dst);
     return true;
 }
 

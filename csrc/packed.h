@@ -43,7 +43,5 @@ void apr_repack(apr_type type, const void *codes, const void *scales, size_t rep
                 size_t blocks);
 
 typedef void apr_packed_kernel(const apr_packed *matrix, uint8_t *dst);
-apr_packed_kernel apr_scalar_decode_packed, apr_avx2_decode_packed, apr_avx512_decode_packed,
-    apr_neon_decode_packed;
 
 #endif

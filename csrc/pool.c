@@ -49,9 +49,13 @@ static void run_tasks(void) {
     for (size_t index; (index = pool.next++) < pool.count;) pool.task(pool.context, index);
 }
 
-static bool take_seat(void) {
+/* False if no seat was free. */
+static bool help_with_job(void) {
     size_t seats = pool.seats;
-    return seats && atomic_compare_exchange_strong(&pool.seats, &seats, seats - 1);
+    if (!seats || !atomic_compare_exchange_strong(&pool.seats, &seats, seats - 1)) return false;
+    run_tasks();
+    pool.finished++;
+    return true;
 }
 
 static void sleep_until_needed(void) {
@@ -64,9 +68,7 @@ static void sleep_until_needed(void) {
 
 static void *work(void *unused) {
     for (unsigned spins = 0;; spins++) {
-        if (take_seat()) {
-            run_tasks();
-            pool.finished++;
+        if (help_with_job()) {
             spins = 0;
         } else if (spins < SPINS_BEFORE_SLEEP) {
             relax();
@@ -157,13 +159,8 @@ static void join_pool(void *context) {
         job->done = true;
     }
     for (size_t spins = 0; !job->done; spins++) {
-        if (take_seat()) {
-            run_tasks();
-            pool.finished++;
-            spins = 0;
-        } else {
-            back_off(spins);
-        }
+        if (help_with_job()) spins = 0;
+        else back_off(spins);
     }
 }
 
@@ -183,7 +180,7 @@ void apr_with_team(apr_team *team, size_t threads, void (*body)(void *), void *c
         return;
     }
     stalled = 0;
-    /* Asked for fewer than its full size, a team would end its spare threads and start them again. */
+    /* All the threads, however few the tasks: OpenMP would end the spare ones, and later start them again. */
     team(join_pool, &job, (unsigned)threads, 0);
     const int64_t end = microseconds(), lost = end - start - job.busy + stalled;
     const bool was_slow = lost > 2 * LONG_WAIT && 3 * lost > end - start;

@@ -24,7 +24,8 @@ static bool convert(const apr_backend *backend, const apr_run *run) {
         return true;
     }
     if (is_kernel_float(run->to)) return backend->types[run->from]->decode(run);
-    if (is_kernel_float(run->from)) return backend->types[run->to]->encode(run);
+    if (is_kernel_float(run->from) || (run->from == APR_F64 && run->to == APR_F8_E4M3))
+        return backend->types[run->to]->encode(run);
     for (size_t start = 0; start < run->count; start += STAGE) {
         _Alignas(64) float values[STAGE];
         apr_run part = part_of(run, start, min_size(STAGE, run->count - start));

@@ -17,6 +17,7 @@
 apr_add_product_kernel JOIN(apr_add_product_, BACKEND);
 apr_rounding_kernel JOIN(apr_round_inputs_, BACKEND);
 apr_panel_kernel JOIN(apr_multiply_panels_, BACKEND);
+apr_packed_kernel KERNELS(decode_packed);
 extern const apr_decoder_kernels KERNELS(decoder);
 
 const apr_backend THIS_BACKEND = {
@@ -27,6 +28,7 @@ const apr_backend THIS_BACKEND = {
     .transpose = BYTE_KERNEL(transpose),
     .multiply_decoded = multiply_decoded,
     .add_product = JOIN(apr_add_product_, BACKEND),
+    .decode_packed = KERNELS(decode_packed),
     .decoder = &KERNELS(decoder),
 #if LANES > 1
     .round_inputs = JOIN(apr_round_inputs_, BACKEND),

@@ -1,7 +1,5 @@
 /* Choosing the signs and codewords of a group of the IQ1, IQ2 or IQ3 types, given its scale or a few scales
- * to choose from. Each lane holds another group. To round eight columns at a known scale, call take_signs,
- * and then choose_codewords with that one scale. If a shift is known too, subtract it from x and pass
- * NO_SHIFT.
+ * to choose from. Each lane holds another group.
  *
  * With weights w, the error of a codeword q at the scale s is
  *

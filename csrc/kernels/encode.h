@@ -12,7 +12,7 @@ INLINE scale_and_min choose_scale_and_min(apr_type type, bool weighted, const su
     vfloat typical = splat(0.0f), each[MAX_GROUP];
     if (is_super_block(type)) {
         typical = square_root(g->sum_xx * (1.0f / (float)length));
-    } else { /* the mean magnitude, which an outlier moves less: llama.cpp takes the whole row's size here */
+    } else { /* the mean magnitude, which an outlier moves less than it does the RMS of so short a block */
         for (size_t i = 0; i < length; i++) typical += magnitude(g->x[i]);
         typical *= 1.0f / (float)length;
     }

@@ -202,28 +202,44 @@ INLINE void sum_tile(variant how, const panel *weights, const rounded_inputs x[I
                                : fused(fused(dot, scale, offset), own, *sum);
                 }
             }
-            if (LANES == 8) __asm__("" : "+m"(*(vfloat(*)[INPUTS][VECTORS])sums)); /* and none for these */
+            /* Keep the float sums in memory: AVX2 has no registers left for them. */
+            if (LANES == 8) __asm__("" : "+m"(*(vfloat(*)[INPUTS][VECTORS])sums));
         }
     }
 }
 
-#define VARIANT(its_step, its_min, its_depth)                                     \
-    if (how.step == its_step && how.has_min == its_min && how.depth >= its_depth) \
-        return sum_tile((variant){its_step, its_min, its_depth}, weights, x, count, sums), true;
+#define VARIANT(its_step, its_min, its_depth)                                       \
+    if (how.step == its_step && how.has_min == its_min && how.depth >= its_depth) { \
+        sum_tile((variant){its_step, its_min, its_depth}, weights, x, count, sums); \
+        return;                                                                     \
+    }
 
 /* Takes the first variant that is exact. */
-INLINE bool sum_tile_by_pairs(variant how, const panel *weights, const rounded_inputs x[INPUTS], size_t count,
+INLINE void sum_tile_by_pairs(variant how, const panel *weights, const rounded_inputs x[INPUTS], size_t count,
                               vfloat sums[INPUTS][VECTORS]) {
     VARIANT(32, false, 8)
     VARIANT(32, false, 4)
-    VARIANT(32, false, 1) VARIANT(32, true, 8) VARIANT(32, true, 4) VARIANT(32, true, 1) VARIANT(16, false, 4)
-        VARIANT(16, false, 2) VARIANT(16, false, 1) VARIANT(16, true, 4) VARIANT(16, true, 1) return false;
+    VARIANT(32, false, 1)
+    VARIANT(32, true, 8)
+    VARIANT(32, true, 4)
+    VARIANT(32, true, 1)
+    VARIANT(16, false, 4)
+    VARIANT(16, false, 2)
+    VARIANT(16, false, 1)
+    VARIANT(16, true, 4)
+    VARIANT(16, true, 1)
 }
 
-OUT_OF_LINE bool sum_any_tile(variant how, const panel *weights, const rounded_inputs x[INPUTS], size_t count,
+OUT_OF_LINE void sum_any_tile(variant how, const panel *weights, const rounded_inputs x[INPUTS], size_t count,
                               vfloat sums[INPUTS][VECTORS]) {
-    if (how.depth) return sum_tile_by_pairs(how, weights, x, count, sums);
-    VARIANT(32, false, 0) VARIANT(32, true, 0) VARIANT(16, false, 0) VARIANT(16, true, 0) return false;
+    if (how.depth) {
+        sum_tile_by_pairs(how, weights, x, count, sums);
+        return;
+    }
+    VARIANT(32, false, 0)
+    VARIANT(32, true, 0)
+    VARIANT(16, false, 0)
+    VARIANT(16, true, 0)
 }
 
 void JOIN(apr_multiply_panels_, BACKEND)(const apr_product *product, const rounded_inputs *all,

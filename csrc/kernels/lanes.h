@@ -6,9 +6,9 @@ typedef struct {
     vuint words[SUPER_BLOCK / 4];
 } packed_blocks;
 
-/* The type's file defines this. x[i] is element i of each block, and importance[i] its importance, in (0, 1],
- * if `weighted`. `ahead` is the next pass's input, for prefetch_pass. False if a block cannot hold its
- * values. */
+/* encode.h, codebook_encode.h or the type's file defines this. x[i] is element i of each block, and
+ * importance[i] its importance, in (0, 1], if `weighted`. `ahead` is the next pass's input, for
+ * prefetch_pass. False if a block cannot hold its values. */
 INLINE bool encode_blocks(apr_type type, bool weighted, const vfloat *x, const vfloat *importance,
                           uintptr_t ahead, packed_blocks *out);
 
@@ -66,13 +66,13 @@ OUT_OF_LINE void gather(apr_type type, const uint8_t *const arrays[LANES], size_
 
 /* The state of an encoder that uses importance: each column's as a share of the greatest in its block, and
  * never quite zero, so that every fit has a solution. Put USES_IMPORTANCE among the type's kernels. */
-#define USES_IMPORTANCE .state_size = size_of_shares, .prepare = prepare_shares
+#define USES_IMPORTANCE .state_size = size_of_importance, .prepare = normalize_importance
 
-OUT_OF_LINE size_t size_of_shares(apr_type type, const apr_importance *importance) {
+OUT_OF_LINE size_t size_of_importance(apr_type type, const apr_importance *importance) {
     return importance->values ? bytes_of(APR_F32, importance->columns) : 0;
 }
 
-OUT_OF_LINE void prepare_shares(apr_type type, const apr_importance *importance, void *state) {
+OUT_OF_LINE void normalize_importance(apr_type type, const apr_importance *importance, void *state) {
     const size_t length = length_of(type);
     for (size_t start = 0; start < importance->columns; start += length) {
         int32_t greatest = 0; /* as bits, which have the same order and let the compiler vectorise */

@@ -238,8 +238,8 @@ INLINE void run_trials(apr_type type, bool weighted, const super_scales *super, 
     for (int t = 0; t < trials; t++) keep_best(type, super, g, w, starts[t], &results[t], best);
 }
 
-/* Where a minimum must be positive, a trial that starts below zero starts at zero instead, and ends as
- * before. */
+/* Where minimums must be positive, raise a trial's negative minimum to zero, and shrink its scale so that its
+ * highest level stays in place. */
 INLINE void keep_trials_positive(apr_type type, const group *g, scale_and_min *starts, int trials) {
     const vmask positive = less(splat(0.0f), g->min_sign);
     for (int t = 0; mask_bits(positive) && t < trials; t++) {

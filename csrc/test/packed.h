@@ -35,7 +35,7 @@ static void compare_packed(apr_packing packing, size_t rows, size_t columns, boo
     m.zeros = packing == APR_PACKED_E4M3 ? NULL : zeros.data;
     m.group_index = indexed ? index.data : NULL;
 
-    apr_scalar_decode_packed(&m, expected.data);
+    apr_scalar.decode_packed(&m, expected.data);
     for (size_t backend = 0; apr_backend_at(backend); backend++) {
         apr_use_backend(backend);
         memset(found.data, 0xA5, size);

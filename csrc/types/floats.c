@@ -44,7 +44,7 @@ static bool cast(const apr_run *run) { return WITH_FLOAT_TYPE(run->from, cast_fr
 static bool cast(const apr_run *run) { return cast_one_by_one(run); }
 #endif
 
-/* An inexact result takes the odd neighbour, so that a second rounding, to 16 bits, is still correct. */
+/* An inexact result takes the odd neighbour, so that a second rounding, to fewer bits, is still correct. */
 static float narrow_to_odd(double value) {
     float nearest = (float)value;
     if (isnan(value) || nearest == value || bits_of(nearest) & 1) return nearest;
@@ -54,7 +54,7 @@ static float narrow_to_odd(double value) {
 /* False if a finite value became infinite. */
 static bool narrow_f64(const apr_run *run, float *values) {
     const uint8_t *src = run->src;
-    bool twice = run->to == APR_F16 || run->to == APR_BF16, overflowed = false;
+    bool twice = run->to != APR_F32, overflowed = false;
     for (size_t i = 0; i < run->count; i++) {
         double value = read_f64(src + 8 * i);
         values[i] = twice ? narrow_to_odd(value) : (float)value;
@@ -105,9 +105,13 @@ static bool encode_e4m3(const apr_run *run) {
         apr_run part = part_of(run, start, min_size(FLOATS_AT_ONCE, run->count - start));
         uint8_t *out = part.dst;
         const size_t count = part.count;
-        part.to = APR_F32;
-        part.dst = values;
-        cast(&part);
+        if (run->from == APR_F64) {
+            if (!narrow_f64(&part, values)) return false;
+        } else {
+            part.to = APR_F32;
+            part.dst = values;
+            cast(&part);
+        }
         int32_t greatest = 0; /* as bits, which order NaN above every number */
         for (size_t i = 0; i < count; i++) {
             const int32_t size = (int32_t)(bits_of(values[i]) & 0x7FFFFFFF);

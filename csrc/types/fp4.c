@@ -18,7 +18,7 @@ INLINE int qs_offset(apr_type type, int j) { return groups(type) + j * group_len
 
 /* An E4M3 as a float16 that is 256 times too small. Like ggml, this ignores the sign and takes 0x7F for zero.
  */
-INLINE uint16_t e4m3_as_f16(uint8_t byte) { return byte == 0x7F ? 0 : (uint16_t)((byte & 0x7F) << 7); }
+INLINE uint16_t scale_as_f16(uint8_t byte) { return byte == 0x7F ? 0 : (uint16_t)((byte & 0x7F) << 7); }
 
 INLINE float half_of_e8m0(uint8_t e) { return float_of(e < 2 ? 0x200000u << e : (uint32_t)(e - 1) << 23); }
 
@@ -27,7 +27,7 @@ INLINE void decode_block(apr_type type, const void *bytes, float *y) {
     const int half = group_length(type) / 2;
     for (int j = 0; j < groups(type); j++) {
         const float scale =
-            type == APR_MXFP4 ? half_of_e8m0(block[0]) : widen_f16(e4m3_as_f16(block[j])) * 128.0f;
+            type == APR_MXFP4 ? half_of_e8m0(block[0]) : widen_f16(scale_as_f16(block[j])) * 128.0f;
         for (int i = 0; i < 2 * half; i++)
             *y++ = LEVELS[bit_field(block[qs_offset(type, j) + i % half], i / half * 4, 4)] * scale;
     }
@@ -54,7 +54,7 @@ INLINE vbytes nibbles_of_eight(const uint8_t *bytes) {
 INLINE void unpack_scales(apr_type type, bool for_product, const void *bytes, block_scales *out) {
     const uint8_t *block = bytes;
     UNROLL for (int j = 0; j < groups(type); j++) {
-        const uint16_t f16 = e4m3_as_f16(block[j]);
+        const uint16_t f16 = scale_as_f16(block[j]);
         out->scale[j] = type == APR_MXFP4 ? half_of_e8m0(block[0])
                                           : unpack_f16(for_product, (const uint8_t *)&f16) * 128.0f;
     }

@@ -1,7 +1,7 @@
 /* The vector types, given LANES. C's operators work on them lane by lane, and a cast keeps the bits.
  *
- * Each header in this folder defines the same operations on them. portable.h says what the ones that the
- * search needs mean, and neon.h what the others do. */
+ * avx2.h, avx512.h and neon.h define the same operations on them. portable.h has those that the search needs
+ * and says what they mean; neon.h explains the others. */
 
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));

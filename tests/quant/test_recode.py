@@ -46,6 +46,8 @@ def test_float32_rounds_to_nearest_even(backend, target):
 def test_float64_is_rounded_only_once():
     assert cast(np.array([1 + 2**-11 + 2**-40]), np.float16) == 1 + 2**-10
     assert cast(np.array([-1 - 2**-8 - 2**-40]), ml_dtypes.bfloat16) == -1 - 2**-7
+    near_ties = np.array([1.0625 + 2**-40, 1.1875 - 2**-40])
+    assert apr.dequantize(apr.quantize(near_ties, "f8_e4m3")).tolist() == [1.125, 1.125]
     x = np.append(np.random.default_rng(0).standard_normal(9999), [np.nan, -np.inf, 1e-300, -0.0])
     for target in (np.float32, np.float16):
         assert_same_bits(cast(x, target), x.astype(target))
