@@ -79,7 +79,10 @@ $(BIN)/pip:
 	$(INSTALL) --no-build-isolation --editable ".[hub]"
 	touch $@
 
+# GCC 12 takes llama.cpp's AMX configuration for dead stores and drops it, which crashes on recent Xeons.
+KEEP_STORES = $(if $(findstring Free Software,$(shell $(CXX) --version)),-fno-tree-dse -fno-dse)
+
 # One for each dependency group in pyproject.toml.
 .venv/has-%: pyproject.toml | .venv/has-apr
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(INSTALL) --group $*
+	CXXFLAGS="$(KEEP_STORES) $$CXXFLAGS" CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(INSTALL) --group $*
 	touch $@

@@ -22,7 +22,12 @@ _CPU_NAMES = {
         (25, range(0x10, 0x20)): "Zen 4",
         (26, range(0x80)): "Zen 5",
     },
-    "GenuineIntel": {(6, (85,)): "Skylake", (6, (106, 108)): "Ice Lake"},
+    "GenuineIntel": {
+        (6, (85,)): "Skylake",
+        (6, (106, 108)): "Ice Lake",
+        (6, (143,)): "Sapphire Rapids",
+        (6, (207,)): "Emerald Rapids",
+    },
 }
 
 
