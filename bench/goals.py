@@ -122,7 +122,7 @@ for name in ("IQ3_M", "IQ2_M"):
 GOALS["calibrate"] = Goal("Granite 350M, calibrated Q4_K_M on 16,384 tokens", "four float32 passes", 1)
 GOALS["target-size"] = Goal("Granite 350M, calibrated to a size on 16,384 tokens", "six float32 passes", 1)
 for name in ("f32", "bf16"):
-    title = "SmolLM2-360M, importance matrix of 16,384 tokens"
+    title = "Granite 350M, importance matrix of 16,384 tokens"
     GOALS[f"imatrix-{name}"] = Goal(title, f"llama-imatrix, {name.upper()} file", 1)
 GOALS["job-folder-gpt2"] = Goal("GPT-2, folder to Q4_K_M GGUF", "converter and llama-quantize", 15)
 GOALS["job-folder-granite"] = Goal(

@@ -4,13 +4,13 @@ import gguf
 import pytest
 
 import apr
-from tests.hub import SMOLLM_135M, model_folder
+from tests.hub import GPT2, model_folder
 
 
 @pytest.mark.quick
 def test_open(compare, tmp_path):
-    path = tmp_path / "smol.gguf"
-    apr.convert(model_folder(SMOLLM_135M), path, quantize="q8_0", sync=False)
+    path = tmp_path / "model.gguf"
+    apr.convert(model_folder(GPT2), path, quantize="q8_0", sync=False)
 
     def names():
         with apr.open(path) as reader:

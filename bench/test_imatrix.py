@@ -10,7 +10,7 @@ from apr.constants import MIB
 from bench import llama, quality
 from bench.processes import peak_memory
 from tests.decoders import TEXT, save_decoder
-from tests.hub import SMOLLM_360M, model_folder
+from tests.hub import GRANITE_350M, model_folder
 from tests.mapping.tiny_models import TINY, save_tiny_model
 from tests.tiny import Gguf
 
@@ -69,7 +69,7 @@ def test_memory_does_not_grow_with_the_layers(tmp_path):
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 def test_speed(compare, tmp_path, dtype):
     """apr always computes in float32. From a BF16 file, the peer rounds activations too, and gains speed."""
-    folder, text = model_folder(SMOLLM_360M), quality.calibration_file(SMOLLM_360M)
+    folder, text = model_folder(GRANITE_350M), quality.calibration_file(GRANITE_350M)
     model, ours, theirs = (tmp_path / f"{name}.gguf" for name in ("model", "ours", "theirs"))
     apr.convert(folder, model, dtype=dtype, sync=False)
     options = ("--calibration-tokens", quality.CALIBRATION_TOKENS, "--threads", 2, "--force")

@@ -1,4 +1,4 @@
-"""How fast does a model load? SmolLM2-135M's bf16 weights, on two threads, from the page cache."""
+"""How fast does a model load? 269 MB of bf16 weights, on two threads, from the page cache."""
 
 import functools
 import subprocess
@@ -12,13 +12,13 @@ import apr
 from apr import _kernels
 from bench import bare, weights
 from bench.heap import beside_safetensors
-from tests.hub import SMOLLM_135M, model_folder
 from tests.support import ROOT, assert_same
 
 
 @pytest.fixture
 def files(tmp_path):
-    theirs, ours = model_folder(SMOLLM_135M) / "model.safetensors", tmp_path / "model.apr"
+    theirs, ours = tmp_path / "model.safetensors", tmp_path / "model.apr"
+    safetensors.numpy.save_file(weights.small_tensors(), theirs)
     apr.convert(theirs, ours)
     return ours, theirs
 

@@ -1,4 +1,4 @@
-"""What do signing, encryption and compression cost? SmolLM2-135M, on two threads, from the page cache."""
+"""What do signing, encryption and compression cost? 269 MB of bf16, on two threads, from the page cache."""
 
 import functools
 
@@ -12,18 +12,26 @@ import apr
 from apr.security import Identity, SigningKey
 from bench import bare, weights
 from bench.heap import beside_safetensors
-from tests.hub import GPT2, SMOLLM_135M, model_folder
+from tests.hub import GPT2, SMOLLM_135M, model_folder, skip_if_missing
 from tests.support import assert_same
 
 
 @pytest.fixture(scope="module")
-def original():
-    return model_folder(SMOLLM_135M) / "model.safetensors"
+def model():
+    return weights.small_tensors()
 
 
 @pytest.fixture(scope="module")
-def model(original):
-    return safetensors.numpy.load_file(original)
+def original(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("original") / "model.safetensors"
+    safetensors.numpy.save_file(model, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """Only compression depends on the values."""
+    return safetensors.numpy.load_file(model_folder(SMOLLM_135M) / "model.safetensors")
 
 
 @pytest.fixture
@@ -95,8 +103,8 @@ def flat(model):
     return np.concatenate([array.reshape(-1).view(np.uint8) for array in model.values()])
 
 
-def test_compress(compare, model, zipnn):
-    data = flat(model)
+def test_compress(compare, trained, zipnn):
+    data = flat(trained)
     theirs = bytearray(data)
 
     def restore():  # zipnn reorders its input in place.
@@ -104,30 +112,31 @@ def test_compress(compare, model, zipnn):
 
     packed = compare(
         "compress",
-        lambda: apr.save_to_bytes(model, compression="zstd", threads=2),
+        lambda: apr.save_to_bytes(trained, compression="zstd", threads=2),
         lambda: zipnn.compress(theirs),
         nbytes=data.size,
         setup=restore,
         rounds=7,
     )
-    assert_same(apr.load_from_bytes(packed), model)
+    assert_same(apr.load_from_bytes(packed), trained)
 
 
-def test_decompress(compare, model, zipnn):
-    data = flat(model)
-    ours, theirs = apr.save_to_bytes(model, compression="zstd"), bytes(zipnn.compress(bytearray(data)))
+def test_decompress(compare, trained, zipnn):
+    data = flat(trained)
+    ours, theirs = apr.save_to_bytes(trained, compression="zstd"), bytes(zipnn.compress(bytearray(data)))
     loaded = compare(
         "decompress",
         lambda: apr.load_from_bytes(ours, threads=2),
         lambda: zipnn.decompress(theirs),
         nbytes=data.size,
     )
-    assert_same(loaded, model)
+    assert_same(loaded, trained)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("name", "largest"), [(SMOLLM_135M, 0.670), (GPT2, 0.837)], ids=["bf16", "float32"])
 def test_compressed_size(benchmark, tmp_path, name, largest):
+    skip_if_missing(name)
     # GPT-2's checkpoint also holds attention masks, which would flatter any compressor.
     tensors = apr.load_mmap(model_folder(name) / "model.safetensors")
     weights = {key: array for key, array in tensors.items() if not key.endswith(".attn.bias")}

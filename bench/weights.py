@@ -3,7 +3,7 @@
 import functools
 import math
 
-import ml_dtypes  # noqa: F401  (safetensors needs it for bfloat16)
+import ml_dtypes
 import numpy as np
 
 from bench import ggml
@@ -33,6 +33,26 @@ def matrices(model, containing=""):
 def gaussian(mebibytes):
     """Seeded float32 values, in rows of 1024."""
     return np.tile(np.random.default_rng(0).standard_normal((256, 1024), np.float32), (mebibytes, 1))
+
+
+def small_tensors():
+    """Seeded bfloat16 weights in SmolLM2-135M's shapes: 272 tensors, 269 MB."""
+    layer = [
+        (576,),
+        (576,),
+        (576, 576),
+        (576, 576),
+        (192, 576),
+        (192, 576),
+        (1536, 576),
+        (1536, 576),
+        (576, 1536),
+    ]
+    values = gaussian(108).astype(ml_dtypes.bfloat16).reshape(-1)
+    shapes = [(49152, 576), *layer * 30, (576,)]
+    return {
+        f"w{number}": values[: math.prod(shape)].reshape(shape).copy() for number, shape in enumerate(shapes)
+    }
 
 
 def large_tensors():

@@ -3,6 +3,8 @@
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 SMOLLM_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -22,3 +24,28 @@ def model_folder(name):
 
     wanted = ["*.json", "*.txt", "README.md", "model.safetensors"]
     return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["[!0-9]*/*"]))
+
+
+@cache
+def _is_missing(name):
+    """Some mirrors of the Hub lack SmolLM2. Any other failure to fetch a model is an error."""
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    try:
+        model_folder(name)
+    except LocalEntryNotFoundError as error:
+        cause = error.__cause__
+        if name == SMOLLM_135M and isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404:
+            return True
+        raise
+    return False
+
+
+def skip_if_missing(name):
+    if _is_missing(name):
+        pytest.skip(f"the Hub does not serve {name}")
+
+
+def small_model(stand_in):
+    """SmolLM2-135M, which the manual's examples use, or `stand_in` where the Hub does not serve it."""
+    return stand_in if _is_missing(SMOLLM_135M) else SMOLLM_135M

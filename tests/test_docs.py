@@ -9,10 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.hub import GPT2, GRANITE_350M, SMOLLM_135M, small_model
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 SETTING_UP = re.compile(r"^(pip|make|git|python3? -m venv|\. \.venv|APR_BACKEND=\w+ make)\b.*", re.MULTILINE)
+# GPT-2 is of SmolLM2's size, but these pages need a Llama's tensor names.
+STAND_INS = dict.fromkeys(("quantization.md", "security.md"), GRANITE_350M)
 
 
 def examples(page):
@@ -32,6 +35,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     program = []
     for language, code in examples(page):
+        if SMOLLM_135M in code:
+            code = code.replace(SMOLLM_135M, small_model(STAND_INS.get(page.name, GPT2)))
         if language == "python":
             program.append(code)
         else:

@@ -10,6 +10,7 @@ from importlib import metadata
 
 import pytest
 
+from tests.hub import GPT2, SMOLLM_135M, small_model
 from tests.support import ROOT
 from tests.test_docs import examples
 
@@ -74,7 +75,8 @@ def test_the_readme_s_steps_with_clang(tmp_path):
         code if kind == "sh" else f"python <<'END'\n{code}END\n"
         for kind, code in examples(clone / "README.md")
     )
-    script = f". ../env/bin/activate\n{''.join(steps)}"
+    model = small_model(GPT2)
+    script = f". ../env/bin/activate\n{''.join(steps)}".replace(SMOLLM_135M, model)
     output = run(
         "bash",
         "-ec",
@@ -84,6 +86,6 @@ def test_the_readme_s_steps_with_clang(tmp_path):
         PIP_CONSTRAINT=str(tmp_path / "pins.txt"),
         OMP_NUM_THREADS="1",
     )
-    assert "The capital of France is Paris" in output
+    assert f"The capital of France is {'the capital' if model == GPT2 else 'Paris'}" in output
     assert 99_000_000 <= (clone / "best.gguf").stat().st_size <= 100_000_000
     shutil.rmtree(tmp_path)

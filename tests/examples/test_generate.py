@@ -5,13 +5,15 @@ import sys
 import pytest
 
 import apr
+from tests.hub import GRANITE_350M, SMOLLM_135M, small_model
 from tests.support import ROOT
 
 
 @pytest.mark.models
 def test_a_chat(tmp_path):
+    code = (ROOT / "examples" / "generate.py").read_text().replace(SMOLLM_135M, small_model(GRANITE_350M))
     result = subprocess.run(
-        [sys.executable, ROOT / "examples" / "generate.py"],
+        [sys.executable, "-c", code],
         input="What is the capital of France?\n",
         capture_output=True,
         text=True,

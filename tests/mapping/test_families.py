@@ -19,7 +19,7 @@ from apr.mapping.to_gguf import to_gguf
 from apr.tensors.data import in_memory
 from apr.tensors.options import Access
 from tests import llamacpp
-from tests.hub import GPT2, SMOLLM_135M, model_folder
+from tests.hub import GPT2, SMOLLM_135M, model_folder, skip_if_missing
 from tests.mapping import converter
 from tests.mapping.tiny_models import GELU, TINY, save_tiny_model
 from tests.mapping.tiny_tokenizers import TEXTS
@@ -112,6 +112,8 @@ def assert_same_tensors(ours, theirs, differs=()):
 
 @pytest.fixture(scope="module", params=[*TINY, *REAL])
 def subject(request, tmp_path_factory):
+    if request.param in REAL:
+        skip_if_missing(REAL[request.param][0])
     place = tmp_path_factory.mktemp(request.param)
     yield Subject(request.param, place)
     shutil.rmtree(place)

@@ -7,7 +7,7 @@ import pytest
 
 import apr
 from tests import llamacpp
-from tests.hub import GPT2, GRANITE_350M, SMOLLM_135M, model_folder
+from tests.hub import GPT2, GRANITE_350M, SMOLLM_135M, model_folder, skip_if_missing
 from tests.tiny import Gguf, decoder, gpt2, random_weights, write_folder, write_imatrix
 
 pytestmark = pytest.mark.models
@@ -18,6 +18,7 @@ SIMPLE_TYPES = {"F32", "F16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"}
 
 @pytest.mark.parametrize("name", [SMOLLM_135M, GRANITE_350M])
 def test_a_chat_reply_ends(tmp_path, name):
+    skip_if_missing(name)
     apr.convert(f"hf://{name}", tmp_path / "chat.gguf", quantize="q4_k_m", sync=False)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     with llamacpp.load(tmp_path / "chat.gguf") as model:
@@ -97,6 +98,7 @@ def test_a_mixture_of_experts_mixes_as_llama_quantize_does(tmp_path, experts):
 
 @pytest.mark.parametrize(("name", "recipe"), [("smollm", "q4_k_m"), ("smollm", "q4_0"), ("gpt2", "q5_1")])
 def test_real_models_quantize_as_llama_quantize_does(tmp_path, name, recipe):
+    skip_if_missing(REAL[name])
     folder = model_folder(REAL[name])
     apr.convert(folder, tmp_path / "plain.gguf", sync=False)
     apr.convert(folder, tmp_path / "ours.gguf", quantize=recipe, sync=False)

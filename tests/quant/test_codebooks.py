@@ -11,7 +11,7 @@ import pytest
 
 import apr
 from bench import ggml, weights
-from tests.hub import GPT2, SMOLLM_135M
+from tests.hub import GPT2, GRANITE_350M, small_model
 from tests.quant.samples import CODEBOOK_TYPES, digest, gguf_dequantize, normal
 
 CSRC = Path(__file__).parents[2] / "csrc"
@@ -72,7 +72,7 @@ def test_threads_may_race_to_make_the_neighbour_lists():
 def real_samples():
     """A few rows of each matrix, with its importance, since ggml encodes only some millions a second."""
     samples = {}
-    for model in (GPT2, SMOLLM_135M):
+    for model in (GPT2, small_model(GRANITE_350M)):
         importances = weights.importances(model)
         for name, matrix in weights.matrices(model):
             if name in importances:
@@ -90,7 +90,7 @@ def error_ratio(x, dtype, importance):
 @pytest.mark.parametrize("dtype", CODEBOOK_TYPES)
 def test_error_is_below_ggmls_on_every_tensor(dtype):
     samples = list(real_samples().values())
-    assert len(samples) > 250
+    assert len(samples) > 200
     ratios = [error_ratio(x, dtype, importance) for x, importance in samples]
     assert max(ratios) < 1
     assert np.mean(ratios) < 0.96

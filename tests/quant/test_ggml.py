@@ -8,7 +8,7 @@ import pytest
 import apr
 from apr.dtypes import DTYPES
 from bench import ggml, weights
-from tests.hub import GPT2, SMOLLM_135M
+from tests.hub import GPT2, GRANITE_350M, SMOLLM_135M, skip_if_missing, small_model
 from tests.quant.samples import (
     BLOCK_TYPES,
     CODEBOOK_TYPES,
@@ -28,7 +28,7 @@ SCALE_SEARCHES = [each for each in SEARCHES if each[0] not in CODEBOOK_TYPES]
 @pytest.mark.parametrize("dtype", ROUNDED_TYPES)
 def test_rounded_types_have_ggmls_bytes(backend, dtype):
     zeros = np.random.default_rng(0).choice(np.float32([0.0, -0.0, 1.0]), (64, 1280), p=[0.49, 0.49, 0.02])
-    real = dict(weights.matrices(SMOLLM_135M, "layers.11."))
+    real = dict(weights.matrices(small_model(GRANITE_350M), "layers.11."))
     # Greatest magnitudes at and just below each point where a one-byte scale steps up.
     steps = np.float32(np.outer(2.0 ** np.arange(-14, 6), [1, *(6 + 6 * np.arange(16) / 16)]) / 2).view(
         np.int32
@@ -82,6 +82,7 @@ def test_ggml_multiplies_by_blocks_whose_minimums_are_positive(dtype):
 @pytest.mark.parametrize("model", [GPT2, SMOLLM_135M])
 @pytest.mark.parametrize(("dtype", "weighted"), SCALE_SEARCHES)
 def test_error_is_below_ggmls_on_every_tensor(model, dtype, weighted):
+    skip_if_missing(model)
     importances = weights.importances(model) if weighted else {}
     ratios = {}
     for name, matrix in weights.matrices(model):

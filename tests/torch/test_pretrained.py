@@ -5,7 +5,7 @@ import pytest
 
 import apr
 from tests import tiny
-from tests.hub import GPT2, MINILM, SMOLLM_135M, model_folder
+from tests.hub import GPT2, GRANITE_350M, MINILM, model_folder, small_model
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("torch")]
 
@@ -38,7 +38,7 @@ def write_tiny(tmp_path, path):
 
 
 def test_a_signed_and_encrypted_language_model(torch, transformers, path, keys):
-    folder, plain = model_folder(SMOLLM_135M), path.with_name("plain.apr")
+    folder, plain = model_folder(small_model(GRANITE_350M)), path.with_name("plain.apr")
     apr.convert(folder, plain, quantize="q8_0", sync=False)
     apr.convert(plain, path, sign=keys.signer, recipients=keys / "alice.pub", sync=False)
     model, tokenizer = apr.torch.from_pretrained(path, trust=keys / "signer.pub", identity=keys.alice)
@@ -46,10 +46,11 @@ def test_a_signed_and_encrypted_language_model(torch, transformers, path, keys):
     original = transformers.AutoTokenizer.from_pretrained(folder)
     assert tokenizer(TEXTS).input_ids == original(TEXTS).input_ids
     assert tokenizer.chat_template == original.chat_template
-    assert model.generation_config.eos_token_id == 2
+    assert model.generation_config.eos_token_id == original.eos_token_id
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert repr(model).count("weight=Q8_0") == 9  # The layers are alike, and shown once.
-    reference = with_dequantized_weights(transformers.LlamaForCausalLM, folder, plain)
+    assert not any(type(module) in (torch.nn.Linear, torch.nn.Embedding) for module in model.modules())
+    assert "weight=Q8_0" in repr(model)
+    reference = with_dequantized_weights(type(model), folder, plain)
     assert model.num_parameters() == reference.num_parameters()
     assert_same_logits(torch, model, reference, torch.tensor([tokenizer(TEXTS[0] * 20).input_ids]))
 
