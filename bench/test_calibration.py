@@ -1,6 +1,6 @@
 """How much less does calibration lose than llama-quantize, on the same tokens, and how long does it take?
 
-One model's cases take about an hour on two cores, since they calibrate six files or more.
+One model's cases take one to two hours on two cores, since they calibrate six files or more.
 """
 
 import sys
