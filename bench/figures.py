@@ -9,8 +9,8 @@ Each JSON is a run of pytest-benchmark, whole or partial. A page has `<!-- figur
 import json
 import re
 import sys
-from collections import Counter
 from pathlib import Path
+from statistics import mode
 
 from apr.planning.recipes import RECIPES
 from bench import measured
@@ -45,12 +45,12 @@ class Latest:
     """The latest measurement of each case: on each backend, and on the best backend that has one."""
 
     def __init__(self, rows):
-        self.rows = rows = sorted(rows, key=lambda row: row["date"])
+        rows = sorted(rows, key=lambda row: row["date"])
         on = {name: {row["case"]: row for row in rows if row["backend"] == name} for name in BACKENDS}
         self.on = {backend: cases for backend, cases in on.items() if cases}
         self.best = {case: row for cases in reversed(self.on.values()) for case, row in cases.items()}
-        cpus = Counter(row["cpu"] for row in self.by("goal").values())
-        self.cpu = cpus.most_common(1)[0][0]  # A figure from another CPU is marked.
+        # Each backend's usual CPU. A figure from another one is marked.
+        self.cpus = {backend: mode(row["cpu"] for row in cases.values()) for backend, cases in self.on.items()}
 
     def by(self, key):
         return {row[key]: row for row in self.best.values() if key in row}
@@ -82,7 +82,7 @@ def ratio_cell(latest, backend, key):
     text = f"{ratio:.0f}" if ratio >= 100 else f"{ratio:.2f}" if ratio < 10 else f"{ratio:.1f}"
     if float(text) < round(GOALS[key].goal_for(backend), 2):
         text = f"**{text}**"
-    return text if result["cpu"] == latest.cpu else f"{text} ({result['cpu']})"
+    return text if result["cpu"] == latest.cpus[backend] else f"{text} ({result['cpu']})"
 
 
 def time_cell(latest, key):
@@ -91,11 +91,12 @@ def time_cell(latest, key):
 
 
 def setup(latest):
-    *_, row = (row for row in latest.rows if (row["case"], row["cpu"]) == ("setup", latest.cpu))
+    row = latest.best["setup"]
+    columns = " and ".join(f"{BACKENDS[backend]} on {cpu}" for backend, cpu in latest.cpus.items())
     peers = ", ".join(map(" ".join, row["peers"].items()))
     return (
-        f"Measured on {row['cores']} cores of {latest.cpu}, unless a figure names another CPU, "
-        f"with Python {row['python_version']}. Peers: {peers}."
+        f"{columns}, unless a figure names another CPU, with {row['cores']} cores "
+        f"and Python {row['python_version']}. Peers: {peers}."
     )
 
 
