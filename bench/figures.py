@@ -50,7 +50,9 @@ class Latest:
         self.on = {backend: cases for backend, cases in on.items() if cases}
         self.best = {case: row for cases in reversed(self.on.values()) for case, row in cases.items()}
         # Each backend's usual CPU. A figure from another one is marked.
-        self.cpus = {backend: mode(row["cpu"] for row in cases.values()) for backend, cases in self.on.items()}
+        self.cpus = {
+            backend: mode(row["cpu"] for row in cases.values()) for backend, cases in self.on.items()
+        }
 
     def by(self, key):
         return {row[key]: row for row in self.best.values() if key in row}
