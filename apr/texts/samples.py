@@ -35,6 +35,7 @@ _MOST_REPEATED = 0.5  # of a sample that is no loop
 _MOST_SURPRISE = 0.6  # of a sample that is no noise, as a share of that of uniformly random tokens
 _LOOP_TOKENS = 8
 _CACHE_SIZE, _MOST_IN_A_BATCH = GIB, 256
+_FEWEST_FOR_SPEED = 48  # rows; with fewer, a step mostly waits for the matrices to come from memory
 _MEMORY_SHARE = 1 / 4  # of the machine's memory, for the matrices; the cache may take half as much
 _LOGITS_AT_ONCE = 1 << 19  # They stay in the second-level cache.
 
@@ -67,8 +68,9 @@ class Sampler:
         self._prompts = prompts(purpose, runner.tokenizer, self._start, most, has_chat=self.has_chat)
         self._taken = 0
         self._room = _room()
-        cache = min(self._room // 2, max(_CACHE_SIZE, packed_size(runner) // 4))
-        self._most_rows = max(1, min(_MOST_IN_A_BATCH, cache // cache_size(runner, length)))
+        per_row = cache_size(runner, length)
+        cache = min(self._room // 2, max(_CACHE_SIZE, _FEWEST_FOR_SPEED * per_row))
+        self._most_rows = max(1, min(_MOST_IN_A_BATCH, cache // per_row))
         self.batches = self._next_batches(count + math.ceil(count * _SPARE_SHARE))
         self.labels: list[str] = []  # of what it has saved in a work folder
 
