@@ -16,7 +16,7 @@ from statistics import geometric_mean, mode
 from apr.planning.recipes import RECIPES
 from bench import measured
 from bench.chart import bar_chart, quality_chart
-from bench.goals import CALIBRATED_JOBS, FLOORS, GOALS, OWN_TEXT_GOALS, QUALITY_GOALS
+from bench.goals import CALIBRATED_JOBS, EFFORT_TIMES, FLOORS, GOALS, OWN_TEXT_GOALS, QUALITY_GOALS
 from bench.real_texts import KINDS
 from tests.hub import GRANITE_MOE
 
@@ -228,6 +228,24 @@ def own_text(latest):
     return table(["File", "Model", *map(str.title, KINDS), "Geometric mean", "Goal: mean, worst"], rows)
 
 
+def efforts(latest):
+    rows, results = [], [row for row in latest.best.values() if "efforts" in row]
+    for row in results:
+        cells = [_marked(row["efforts"][name], most) for name, most in EFFORT_TIMES.items()]
+        rows.append(
+            [row["own_text"].rpartition("/")[2], str(row["threads"]), duration(row["seconds"]), *cells]
+        )
+    goals = [f"{goal:.2g}" for goal in EFFORT_TIMES.values()]
+    titles = [
+        "Threads",
+        "`normal`",
+        "`low`, over that",
+        "`high`, over that",
+        "Writing the text, over the rest",
+    ]
+    return table(["IQ3_M of", *titles], [*rows, ["Goal", "", "", *goals]]) + measured_on(results)
+
+
 def _marked(ratio, most):
     return f"**{ratio:.2f}**" if round(ratio, 2) > most else f"{ratio:.2f}"
 
@@ -290,6 +308,7 @@ def main(*paths):
             rounding,
             calibration,
             own_text,
+            efforts,
             calibrated_jobs,
             scale,
         )

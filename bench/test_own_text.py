@@ -22,7 +22,7 @@ from apr.formats.opening import open_source
 from apr.planning.plan import with_planned_shapes
 from apr.tensors.options import Access
 from bench import quality
-from bench.goals import OWN_TEXT_GOALS, OWN_TEXT_REACHED
+from bench.goals import EFFORT_TIMES, OWN_TEXT_GOALS, OWN_TEXT_REACHED
 from bench.real_texts import real_texts, shared_sample
 from tests.hub import GRANITE_350M, GRANITE_MOE, OLMO_1B, SMOLLM_135M, model_folder, skip_if_missing
 
@@ -150,10 +150,11 @@ def test_what_each_effort_costs(benchmark, tmp_path, monkeypatch, model):
         return {case: timed_job(model, path, case, monkeypatch) for case, path in paths.items()}
 
     seconds = benchmark.pedantic(convert_each, rounds=1)
-    benchmark.extra_info.update(seconds=seconds, threads=quality.THREADS)
+    usual, sampling = seconds["IQ3_M"]["job"], seconds["IQ3_M"]["sampling"]
+    shares = {case: seconds[case]["job"] / usual for case in ("low", "high")}
+    shares["sampling"] = sampling / (usual - sampling)
+    benchmark.extra_info.update(efforts=shares, seconds=usual, threads=quality.THREADS)
     print(f"{model}: {seconds}")
     del paths["IQ3_M"]
     check(benchmark, model, score(model, paths))
-    usual = seconds["IQ3_M"]["job"]
-    assert seconds["low"]["job"] <= usual / 3
-    assert seconds["high"]["job"] <= 8 * usual
+    assert all(share <= EFFORT_TIMES[name] for name, share in shares.items())

@@ -60,7 +60,7 @@ def _gradients(
         outputs.append(result[0] if isinstance(result, tuple) else result)
         raise Stop
 
-    child = next(iter(matrices)).name.removeprefix(f"{layer.prefix}.").partition(".")[0]
+    child = layer.module_path(next(iter(matrices))).partition(".")[0]
     with torch.enable_grad(), translating_errors(f"the gradient of its layer {layer.index}"):
         with layer.module.get_submodule(child).register_forward_hook(stop), suppress(Stop):
             layer.forward(batch, batch.state(), multiply)
