@@ -235,7 +235,7 @@ OWN_TEXT_GOALS["target size"] = OwnTextGoal("`--target-size`, at IQ3_M's", "IQ3_
 OWN_TEXT_GOALS["low"] = OwnTextGoal("IQ3_M, `--effort low`", "IQ3_M", 1, 1, effort="low")
 OWN_TEXT_GOALS["high"] = OwnTextGoal("IQ3_M, `--effort high`", "IQ3_M", 0.38, 0.55, effort="high")
 
-# The most time that these efforts take, over the default's, and that sampling takes, over the rest of that job.
+# The most time of each effort over the default's, and of sampling over the rest of the default's job.
 EFFORT_TIMES = {"low": 1 / 3, "high": 8, "sampling": 0.5}
 
 # Where a model misses a goal, its benchmark holds it to the mean and the worst kind that it has reached.
