@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from apr.errors import FormatError, located, needs_extra
 from apr.text import refuse_lfs_pointer
 from apr.texts.files import ARROW, GZIP, JSON, PARQUET, Text, suffix_of
-from apr.texts.records import MAIN_FIELDS, Chat, document, read_record, unknown_prose
+from apr.texts.records import MAIN_FIELDS, Chat, document, is_message, read_record, unknown_prose
 
 Piece = str | Chat
 
@@ -23,7 +23,7 @@ _READ_SIZE = 1 << 14  # characters
 _ROWS_AT_ONCE = 256
 _PARQUET_MAGIC = b"PAR1\x15"
 _RECORD = re.compile(rf'[\s\[]*\{{\s*(?=").*?"({"|".join(MAIN_FIELDS)})"\s*:', re.IGNORECASE | re.DOTALL)
-_MESSAGES = re.compile(r'\[\s*\{\s*"(role|from)"')  # Such an array is one record.
+_BEFORE_FIRST_OBJECT = re.compile(r"\[\s*(?=\{)")
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _LONGEST_LITERAL = 16  # A fault this near the end of what has been read may be only a value cut in two.
 
@@ -113,29 +113,37 @@ def _values(parts: Iterator[str]) -> Iterator[tuple[str, Any]]:
         new = "".join(itertools.islice(parts, 1 + (len(text) - at) // _READ_SIZE))
         text, at, more = text[at:] + new, 0, bool(new)
 
+    def decode(skipped: int = 0) -> tuple[Any, int]:
+        """Return the value that starts so many characters on, and where it ends."""
+        while True:
+            try:
+                return decoder.raw_decode(text, at + skipped)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or error.pos > len(text) - _LONGEST_LITERAL
+                if not (is_cut and more):
+                    last = line + text.count("\n", at, error.pos)
+                    lines = f"line {line}" if line == last else f"lines {line} to {last}"
+                    fault = error.msg.removesuffix(" at")
+                    raise FormatError(f"{lines}: it is not valid JSON: {fault}") from None
+            except (ValueError, RecursionError) as error:
+                raise FormatError(f"line {line}: its JSON cannot be read: {error}") from None
+            read_more()
+
+    def starts_chat() -> bool:
+        """Tell whether the array here is one of messages, and so is a single record."""
+        start = _BEFORE_FIRST_OBJECT.match(text, at)
+        return start is not None and is_message(decode(len(start[0]))[0])
+
     while at < len(text) or more:
         if (gap := _BETWEEN_RECORDS.match(text, at)) and gap.end() > at:
             advance(gap.end())
         elif more and len(text) - at < _READ_SIZE // 2:
             read_more()
-        elif text[at] == "]" if in_array else text[at] == "[" and not _MESSAGES.match(text, at):
+        elif text[at] == "]" if in_array else text[at] == "[" and not starts_chat():
             in_array = not in_array
             advance(at + 1)
         else:
-            try:
-                value, end = decoder.raw_decode(text, at)
-            except json.JSONDecodeError as error:
-                if more and (
-                    error.msg.startswith("Unterminated") or error.pos > len(text) - _LONGEST_LITERAL
-                ):
-                    read_more()
-                    continue
-                first = line
-                advance(error.pos)
-                lines = f"line {line}" if line == first else f"lines {first} to {line}"
-                raise FormatError(f"{lines}: it is not valid JSON: {error.msg.removesuffix(' at')}") from None
-            except (ValueError, RecursionError) as error:
-                raise FormatError(f"line {line}: its JSON cannot be read: {error}") from None
+            value, end = decode()
             yield f"line {line}", value
             advance(end)
     if in_array:

@@ -25,6 +25,7 @@ _KNOWN = {*MAIN_FIELDS, *_REASONING, *_SYSTEM, *_TOOLS, "history", "rejected"}
 
 _CONTENTS = ("content", "value", "text", "refusal")  # of a message, or of a part of one
 _ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
     "human": "user",
     "developer": "system",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
@@ -55,7 +56,7 @@ def read_record(record: Any) -> str | Chat:
         return document(record)
     if isinstance(record, list):
         record = {"messages": record}
-    named = {name.lower(): value for name, value in record.items()} if isinstance(record, dict) else {}
+    named = _in_lower_case(record)
     if named.keys().isdisjoint(MAIN_FIELDS):
         found = f"the fields {some_of(list(record), 8):.300}" if named else f"{record!r:.60}"
         raise FormatError(
@@ -82,6 +83,11 @@ def read_record(record: Any) -> str | Chat:
             "holds the answer, rename that field"
         )
     return _pair(requests, answer, fields)
+
+
+def is_message(value: Any) -> bool:
+    """Tell whether a value is a message with a usual role, and not a record that has a field of that name."""
+    return _role(value) in _ROLES
 
 
 def unknown_prose(record: Any, chat: Chat | None = None) -> dict[str, int]:
@@ -126,7 +132,7 @@ def _pair(requests: list[Any], answer: Any, fields: Json) -> Chat:
 
 def _turns(value: Any, role: str = "user") -> list[Json]:
     items = value if isinstance(value, list) else [value]
-    if all(isinstance(item, dict) and _first(item, ("role", "from")) for item in items):
+    if all(map(_role, items)):
         return list(items)
     return [{"role": role, "content": value}]
 
@@ -156,11 +162,15 @@ def _is_answer_without_calls(messages: list[Json]) -> bool:
     return bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
 
 
-def _message(turn: Any) -> Json:
-    role = _first(turn, ("role", "from")) if isinstance(turn, dict) else None
-    if not isinstance(role, str) or turn.keys().isdisjoint((*_CONTENTS, "tool_calls", "function_call")):
-        raise FormatError(f'expected a "role" and a "content", or a "from" and a "value". Found {turn!r:.80}')
-    role = role.strip().lower()
+def _role(turn: Any) -> str | None:
+    role = _first(_in_lower_case(turn), ("role", "from"))
+    return role.strip().lower() if isinstance(role, str) else None
+
+
+def _message(item: Any) -> Json:
+    role, turn = _role(item), _in_lower_case(item)
+    if role is None or turn.keys().isdisjoint((*_CONTENTS, "tool_calls", "function_call")):
+        raise FormatError(f'expected a "role" and a "content", or a "from" and a "value". Found {item!r:.80}')
     role, content = _ROLES.get(role, role), _first(turn, _CONTENTS)
     calls = _listed(_first(turn, ("tool_calls", "function_call")))
     if role in ("function_call", "tool_call"):
@@ -243,6 +253,11 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _in_lower_case(value: Any) -> Json:
+    """Return an object's fields under names in lower case. Any other value has none."""
+    return {name.lower(): item for name, item in value.items()} if isinstance(value, dict) else {}
 
 
 def _first(fields: Mapping[str, Any], names: tuple[str, ...]) -> Any:

@@ -43,6 +43,18 @@ def test_every_way_to_write_json_gives_the_same_tokens(tmp_path, name, content):
     assert chats(tmp_path, content, name) == chats(tmp_path, lines(RECORDS))
 
 
+@pytest.mark.parametrize("sort_keys", [False, True])
+def test_a_bare_list_of_messages_is_a_chat_whichever_field_comes_first(tmp_path, sort_keys):
+    question = "Q" * 20_000  # The role after it is not in the first part that is read.
+    content = lines([[USER | {"content": question}, ASSISTANT]] * 2, sort_keys=sort_keys)
+    assert chats(tmp_path, content, limit=50_000, length=2) == f"\1user:{question}\1assistant:A" * 2
+
+
+def test_an_array_of_records_is_no_chat_for_having_a_sender(tmp_path):
+    content = json.dumps([{"from": "Ann", "text": "ab"}, {"from": "Bo", "text": "cde"}])
+    assert chats(tmp_path, content, length=2) == "ab\n\ncde\n"
+
+
 def test_a_value_may_be_cut_anywhere_by_reading(tmp_path, monkeypatch):
     record = {"n": [-1.5e-7, True, None, float("-inf")], "text": '\U0001f600 "a" \\'}
     monkeypatch.setattr("apr.texts.reading._READ_SIZE", 2)
@@ -88,6 +100,7 @@ def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
         ),
         ({"instruction": "Q", "output": "A", "history": [["Q", "A"]]}, [USER, ASSISTANT] * 2),
         ({"Question": "Q", "Response": "A"}, [USER, ASSISTANT]),
+        ({"Prompt": [{"Role": "User", "Content": "Q"}], "Completion": "A"}, [USER, ASSISTANT]),
         ({"text": "Q", "answer": "A"}, [USER, ASSISTANT]),
         ({"prompt": "Q", "text": "A"}, [USER, ASSISTANT]),
         ({"prompt": "Q", "id": "a-1"}, [USER]),
