@@ -2,6 +2,7 @@
 
 import errno
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -107,13 +108,14 @@ def says_out_of_memory(message: str) -> bool:
 @contextmanager
 def plain_memory_errors() -> Iterator[None]:
     """Turn any exception that a failed allocation caused into a MemoryError, even one that blames a file."""
+    earlier = sys.exception()  # The caller may be trying again after a MemoryError, which is then no cause.
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:
         cause: BaseException | None = error
-        while cause is not None:
+        while cause is not None and cause is not earlier:
             if _is_failed_allocation(cause):
                 raise MemoryError(*re.findall(r"tried to allocate [\d.]+ \w+", str(cause), re.I)) from error
             cause = cause.__cause__ or cause.__context__

@@ -10,7 +10,7 @@ from torch import nn
 
 from apr.checkpoints import unpack, with_own_adapter
 from apr.checkpoints.quantization_config import declared_scheme, saved_by_mlx
-from apr.errors import ModelTypeError, located, some_of
+from apr.errors import ModelTypeError, located, plain_memory_errors, some_of
 from apr.quant.linear import is_int8
 from apr.runner.pretrained import translating_errors
 from apr.tensors.options import Access, OpenOptions, Readable
@@ -30,6 +30,7 @@ class Unmatched(NamedTuple):
     unexpected_keys: list[str]
 
 
+@plain_memory_errors()
 def load_model(
     model: nn.Module,
     source: Readable,

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 import torch
 
-from apr.errors import located, needs_extra
+from apr.errors import located, needs_extra, plain_memory_errors
 from apr.runner.pretrained import read_pretrained, read_processor
 from apr.tensors.options import Access, OpenOptions, Readable
 from apr.torch.state_dict import open_tensors
@@ -12,6 +12,7 @@ from apr.torch.state_dict import open_tensors
 _ADVICE = ". Or build the model yourself and call load_model"
 
 
+@plain_memory_errors()
 def from_pretrained(
     source: Readable,
     *,
@@ -39,6 +40,7 @@ def from_pretrained(
     return model, tokenizer
 
 
+@plain_memory_errors()
 def sentence_transformer(
     source: Readable,
     *,

@@ -81,6 +81,14 @@ def test_torch_running_out_of_memory_is_said_so(run, monkeypatch, torch, blamed)
         apr.convert("m.apr", "n.apr")
 
 
+def test_a_second_try_after_a_lack_of_memory_gives_its_own_error():
+    try:
+        raise MemoryError
+    except MemoryError:
+        with pytest.raises(FileNotFoundError):
+            apr.load_mmap("missing.apr")
+
+
 def test_a_name_is_not_taken_for_a_lack_of_memory(run):
     apr.save({"out of memory": np.full((2, 32), np.nan, np.float32)}, "nan.apr", sync=False)
     assert "is nan" in run("convert", "nan.apr", "n.apr", "-q", "q4_0", code=1).stderr

@@ -37,6 +37,12 @@ def write_tiny(tmp_path, path):
     return write_tiny
 
 
+def test_a_lack_of_memory_is_not_blamed_on_the_file(torch, write_tiny, monkeypatch):
+    monkeypatch.setattr("apr.torch.building._usual_class", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(MemoryError, match="tried to allocate"):
+        apr.torch.from_pretrained(write_tiny())
+
+
 def test_a_signed_and_encrypted_language_model(torch, transformers, path, keys):
     folder, plain = model_folder(small_model(GRANITE_350M)), path.with_name("plain.apr")
     apr.convert(folder, plain, quantize="q8_0", sync=False)
