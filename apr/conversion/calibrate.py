@@ -159,7 +159,7 @@ class Calibrator(ExitStack):
             return
         if _SURE_SHARE * self._memory > (limit := memory_limit()):
             sizes = f"{format_size(self._memory)}, and this machine has {format_size(limit)}"
-            raise MemoryError(f"calibrating needs about {sizes}; use a larger one, or --imatrix instead")
+            raise MemoryError(f"calibrating needs about {sizes}; use a larger machine, or --imatrix")
         needs = [(tempfile.gettempdir(), int(_SURE_SHARE * self._cost.spilled))]
         if isinstance(request.output, ModelOutput):
             needs.append((os.path.dirname(request.output.path), size))

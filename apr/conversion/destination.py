@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def text_and_destination(first: Any, second: Path | None) -> tuple[Any, str]:
-    """Sort out `[TEXT] OUT`. A text without its OUT must not be taken for one, and replaced."""
+    """Return the two arguments `[TEXT] OUT`. A lone text must not be taken for OUT and overwritten."""
     if second is not None:
         return None if first is True else first, os.fsdecode(second)
     if not isinstance(first, str | os.PathLike):

@@ -76,9 +76,8 @@ def check_measurable(
 ) -> str:
     """Return the runtime for files that are yet to be written, or raise what would stop it later."""
     beside_llama_cpp = gguf and in_llama_cpp.is_installed()
-    with closing(
-        open_model(as_reference(reference, beside_llama_cpp=beside_llama_cpp), job, hardware.device)
-    ) as running:
+    choice = as_reference(reference, beside_llama_cpp=beside_llama_cpp)
+    with closing(open_model(choice, job, hardware.device)) as running:
         limit, length = token_limit(text, tokens), _length(running, [])
         if running.task is not Task.PREDICT:
             running.read_passages(text, limit, length)
@@ -120,9 +119,8 @@ def _planned_text(
     with needs_extra("torch", "having the model write a text, for lack of --text,"):
         from apr.evaluation.in_torch import TorchModel
 
-    with (
-        ExitStack() as stack
-    ):  # It writes in torch, so the text is the same whichever runtime then scores it.
+    # It writes in torch, so the text is the same whichever runtime then scores it.
+    with ExitStack() as stack:
         if not isinstance(reference, TorchModel):
             reference = stack.enter_context(closing(TorchModel(reference.source, job, hardware.device)))
         yield partial(reference.write, reference.sampler(limit, length), hardware)

@@ -105,7 +105,7 @@ class _Process:
     def close(self) -> None:
         self._child.kill()
         with suppress(BrokenPipeError), self._child, self._log:
-            pass
+            pass  # Leaving the block closes the pipes and the log, and waits for the child.
 
 
 class _LlamaCppTokenizer:

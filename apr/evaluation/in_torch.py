@@ -21,7 +21,14 @@ from apr.texts.excerpts import FROM_START
 from apr.texts.passages import Tokens
 from apr.texts.prompts import EVALUATION
 from apr.texts.samples import SAMPLE_LENGTH, Sampler
-from apr.texts.sequences import Sequences, Text, check_known, check_limit, length_for_model, read_for_model
+from apr.texts.sequences import (
+    Sequences,
+    Text,
+    check_known,
+    check_token_limit,
+    length_for_model,
+    read_for_model,
+)
 
 
 class TorchModel(RunningModel):
@@ -49,7 +56,7 @@ class TorchModel(RunningModel):
 
     def sampler(self, limit: int, length: int) -> Sampler:
         length = length_for_model(self._runner, min(length, SAMPLE_LENGTH))
-        check_limit(limit, length)
+        check_token_limit(limit, length)
         return Sampler(self._runner, EVALUATION, limit // length, length)
 
     def write(self, sampler: Sampler, hardware: Hardware, advance: Advance) -> Sequences:

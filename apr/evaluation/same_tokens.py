@@ -12,7 +12,7 @@ from apr.texts.sequences import Sequences, starting_tokens
 
 
 def english_seeds() -> str:
-    """Return the text on which tokenizers are compared where the text that is scored does not suit."""
+    """Return a text to compare tokenizers on, in place of the model's own samples or of passages."""
     return "\n\n".join(seeds(EVALUATION)["prose"]["openings"])
 
 

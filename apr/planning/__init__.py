@@ -1,1 +1,1 @@
-"""The plan stage: choosing each tensor's type, without reading any weights."""
+"""The plan stage: choosing each tensor's type. Only a target size reads weights, a few rows of each."""

@@ -1,4 +1,4 @@
-"""Sparing the layers for multi-token prediction, which no text reaches in llama-imatrix, the lowest types."""
+"""Keeping the lowest types from layers for multi-token prediction, which llama-imatrix does not measure."""
 
 from apr.planning.plan import Plan
 from apr.planning.policy import Importance, Policy

@@ -121,7 +121,7 @@ def _with_tools_spelled_out(chat: Chat) -> Chat:
 
 
 def _with_alternating_turns(chat: Chat) -> Chat:
-    """Let the user speak first, and say what the system did."""
+    """Start with a turn of the user's, and give the system's words to the user too."""
     messages = [{"role": "user", "content": ""}, *_with_tools_spelled_out(chat).messages]
     return Chat(_merged(each | {"role": "user"} if each["role"] == "system" else each for each in messages))
 

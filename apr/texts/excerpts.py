@@ -133,9 +133,8 @@ class Excerpter:
             while len(text) <= size and (part := next(parts, None)) is not None:
                 text += part
             is_all = len(text) <= size
-            taken = (
-                text.removesuffix("\n") if is_all else text[:size]
-            )  # llama.cpp drops the last line end too.
+            # llama.cpp drops the last line end too.
+            taken = text.removesuffix("\n") if is_all else text[:size]
             tokens = list(self._tokenizer.encode(taken, **options)) if taken else []
             if is_all or len(tokens) >= wanted + _SPARE_TOKENS:
                 has_start = not tokens or tokens[:1] == self._start  # A chat template may have added it.

@@ -15,7 +15,7 @@ from apr.texts.sequences import (
     Sequences,
     Text,
     check_known,
-    check_limit,
+    check_token_limit,
     length_for_model,
     read_for_model,
     repeated_share,
@@ -27,11 +27,11 @@ _ADDED_SEQUENCES = 8  # which the model writes to go with such a text
 
 
 class Mixture:
-    """Reads the texts, and plans the samples that the model has to write: all that `own` leaves it."""
+    """Reads the texts, and plans the model's samples. With `own`, they fill what the texts leave."""
 
     def __init__(self, runner: ModelRunner, texts: Sequence[Text], limit: int, *, own: bool) -> None:
         length = length_for_model(runner)
-        check_limit(limit, length)
+        check_token_limit(limit, length)
         self.notes: list[str] = []
         self._given = self._read(runner, texts, limit // length, len(texts) + own)
         given = sum(len(each.tokens) for each in self._given)
@@ -76,7 +76,7 @@ class Mixture:
         return [found[number] for number in sorted(found)]
 
     def _without_repeats(self, text: Sequences) -> Sequences:
-        """Drop what a text says again. It would count as evidence, and lower the damping."""
+        """Drop sequences that repeat earlier ones. They would count as evidence, and lower the damping."""
         seen = set[tuple[int, ...]]()
         shares = [repeated_share(row, seen, _REPEAT_TOKENS) for row in text.tokens.tolist()]
         kept = [0, *(number for number, share in enumerate(shares) if number and share < _MOST_REPEATED)]

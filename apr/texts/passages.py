@@ -17,7 +17,7 @@ from apr.texts.files import files_in, is_folder, name_of
 from apr.texts.prompts import CALIBRATION, EVALUATION, seeds
 from apr.texts.reading import TextReader
 from apr.texts.records import Chat
-from apr.texts.sequences import Sequences, Text, check_limit
+from apr.texts.sequences import Sequences, Text, check_token_limit
 
 SHIPPED_TEXT = "the text that ships with apr"
 RANKED_PASSAGES = 8  # for each query
@@ -53,7 +53,7 @@ def evaluation_inputs(
 
     Each is a passage from anywhere in the text. A reranker's come in groups that share a query.
     """
-    check_limit(limit, _LEAST_TOKENS)
+    check_token_limit(limit, _LEAST_TOKENS)
     frame, size = Frame.of(tokenizer, task), RANKED_PASSAGES if task is Task.RANK else 1
     passages = _seed_lines(EVALUATION) if text is None else _passages(text)
     # A query is the start of one passage. That one and the next few are likely to be of the same topic.

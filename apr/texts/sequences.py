@@ -93,7 +93,7 @@ def read_sequences(
 
     A BOS token in `start`, by default the tokenizer's, replaces the first of every sequence.
     """
-    check_limit(limit, length)
+    check_token_limit(limit, length)
     name, bos = name_of(text), starting_tokens(tokenizer) if start is None else start
     digests: list[str] = []
 
@@ -154,7 +154,7 @@ def starting_tokens(tokenizer: Any) -> list[int]:
     return [] if first == tokenizer.encode("a", add_special_tokens=False)[:1] else first
 
 
-def check_limit(limit: int, length: int) -> None:
+def check_token_limit(limit: int, length: int) -> None:
     if isinstance(limit, bool) or not hasattr(limit, "__index__") or limit < length:
         raise UsageError(f"the number of tokens must be at least {length}, one sequence, not {limit!r}")
 
