@@ -5,15 +5,9 @@ from typing import Any, ClassVar
 
 from apr.architectures.base import refusal
 from apr.architectures.deepseek_moe import GROUPS, GROUPS_USED, NORMALIZED
-from apr.architectures.keys import (
-    CONTEXT,
-    LAYERS,
-    MTP_LAYERS,
-    RMS_EPSILON,
-    SOFTMAX,
-    VOCABULARY,
-)
+from apr.architectures.keys import CONTEXT, LAYERS, MTP_LAYERS, RMS_EPSILON, SOFTMAX, VOCABULARY
 from apr.architectures.latent_attention import Q_RANK, LatentAttention
+from apr.architectures.loader import is_deepseek_lite
 from apr.architectures.rope import ATTENTION_FACTOR, export_rope, rope_settings
 from apr.architectures.yarn import Ramp
 from apr.errors import UnsupportedError
@@ -41,7 +35,7 @@ class DeepSeek(LatentAttention):
 
     def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:
         layers, vocabulary = self.sizes[LAYERS] - self.sizes.get(MTP_LAYERS, 0), self.sizes[VOCABULARY]
-        if keys[Q_RANK] and (layers in (26, 27) or (layers, vocabulary) == (48, 128256)):
+        if keys[Q_RANK] and is_deepseek_lite(layers, vocabulary):
             raise refusal("q_lora_rank", keys[Q_RANK], f"assumes that a model of {layers} layers has none")
         return super().more_keys(keys, config) | {VOCABULARY: vocabulary}
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from apr.architectures import experts
 from apr.architectures.base import Architecture, refusal
 from apr.architectures.decoder import Decoder
+from apr.architectures.gemma2 import SOFTCAP
 from apr.architectures.keys import (
     EXPERT_INNER,
     EXPERTS,
@@ -23,7 +24,9 @@ from apr.architectures.keys import (
     WINDOW,
     Setting,
     per_layer,
+    periodic,
 )
+from apr.architectures.layer_patterns import WINDOW_PATTERN
 from apr.architectures.proportional_rope import export_layered_rope, restore_layered_rope
 from apr.architectures.rope import DIVISORS
 from apr.architectures.rule import OneOf, Rules, tensor, weight
@@ -34,9 +37,8 @@ from apr.metadata.gguf_values import Keys, lookup
 from apr.tensors.roles import Role
 from apr.tokenizers.traits import TokenizerTraits
 
-_SLIDING, _SLIDING_HEAD = "attention.sliding_window_pattern", "attention.key_length_swa"
+_SLIDING_HEAD = "attention.key_length_swa"
 _SHARED, _LAYER_INPUT = "attention.shared_kv_layers", "embedding_length_per_layer_input"
-_SOFTCAP = "final_logit_softcapping"
 _EXPERT_SETTINGS = {
     EXPERTS: "num_experts",
     EXPERTS_USED: "top_k_experts",
@@ -45,7 +47,7 @@ _EXPERT_SETTINGS = {
 
 
 class Gemma4(Decoder):
-    """In `sizes`, _SLIDING, KV_HEADS and INNER are lists by layer, and HEAD is the size in full attention."""
+    """`sizes` lists WINDOW_PATTERN, KV_HEADS and INNER by layer, and its HEAD is that of full attention."""
 
     name = "gemma4"
     model_type = "gemma4_text"
@@ -61,7 +63,7 @@ class Gemma4(Decoder):
         WINDOW: Setting("sliding_window"),
         _SHARED: Setting("num_kv_shared_layers", optional=True),
         _LAYER_INPUT: Setting("hidden_size_per_layer_input", optional=True),
-        _SOFTCAP: Setting(_SOFTCAP, float, optional=True),  # Without the key, llama.cpp would cap at 30.
+        SOFTCAP: Setting(SOFTCAP, float, optional=True),  # Without the key, llama.cpp would cap at 30.
     }
     defaults = {
         "rms_norm_eps": 1e-6,
@@ -96,8 +98,8 @@ class Gemma4(Decoder):
         super().read_config(config, shapes)
         sizes, layers = self.sizes, self.sizes[LAYERS]
         listed = config.layer_kinds("layer_types", layers, IS_SLIDING)
-        sliding = listed or [(layer + 1) % 6 != 0 for layer in range(layers)]
-        sizes[_SLIDING] = [*sliding[:-1], False]  # transformers makes the last layer full in any case.
+        sliding = listed or periodic(layers, 6)
+        sizes[WINDOW_PATTERN] = [*sliding[:-1], False]  # transformers makes the last layer full in any case.
         self.keys_are_values = config.flag("attention_k_eq_v")
         self.scales_layers = any(name.endswith(".layer_scalar") for name in shapes)
         own = [Settings(values, config.values) for values in self._overrides(config)]
@@ -117,7 +119,7 @@ class Gemma4(Decoder):
             full = {"head_dim": config.get("global_head_dim")}
             if self.keys_are_values:
                 full["num_key_value_heads"] = config.get("num_global_key_value_heads")
-            return [{} if sliding else full for sliding in self.sizes[_SLIDING]]
+            return [{} if sliding else full for sliding in self.sizes[WINDOW_PATTERN]]
         listed = Settings({key.lstrip("0"): own for key, own in config.section("per_layer_config").items()})
         overrides = [listed.section(str(layer).lstrip("0")) for layer in range(self.sizes[LAYERS])]
         if others := set().union(*overrides) - {"head_dim", "num_key_value_heads"}:
@@ -125,13 +127,13 @@ class Gemma4(Decoder):
         return overrides
 
     def _head(self, layer: int) -> int:
-        return int(self.sizes[_SLIDING_HEAD if self.sizes[_SLIDING][layer] else HEAD])
+        return int(self.sizes[_SLIDING_HEAD if self.sizes[WINDOW_PATTERN][layer] else HEAD])
 
     def _reuses_keys(self, layer: int) -> bool:
         return bool(layer >= self.sizes[LAYERS] - self.sizes[_SHARED])
 
     def check(self) -> None:
-        sizes, sliding = self.sizes, self.sizes[_SLIDING]
+        sizes, sliding = self.sizes, self.sizes[WINDOW_PATTERN]
         Architecture.check(self)  # Decoder's check expects all layers to have the same heads.
         for layer, kv_heads in enumerate(sizes[KV_HEADS]):
             self.check_heads(kv_heads, self._head(layer))
@@ -170,7 +172,7 @@ class Gemma4(Decoder):
         for rule in self.projections(self._head(layer), self.sizes[KV_HEADS][layer]):
             if self._reuses_keys(layer) and rule.gguf.startswith(("attn_k", "attn_v")):
                 yield rule._replace(optional=True)  # The published checkpoints hold them, unused.
-            elif rule.gguf != "attn_v.weight" or self.sizes[_SLIDING][layer]:
+            elif rule.gguf != "attn_v.weight" or self.sizes[WINDOW_PATTERN][layer]:
                 yield rule
             elif not self.keys_are_values:
                 yield rule._replace(optional=self.keys_are_values is None)
@@ -188,7 +190,7 @@ class Gemma4(Decoder):
         yield self.norm("post_ffw_norm_2", "post_feedforward_layernorm_2")
 
     def more_keys(self, keys: dict[str, Any], config: Settings) -> dict[str, Any]:
-        self.check_both_kinds(self.sizes[_SLIDING])
+        self.check_both_kinds(self.sizes[WINDOW_PATTERN])
         size = self.sizes[_SLIDING_HEAD]
         keys |= {"attention.value_length_swa": size, ROTATED: self.sizes[HEAD], f"{ROTATED}_swa": size}
         return keys | {key: keys[key][0] for key in (KV_HEADS, INNER) if len(set(keys[key])) == 1}
@@ -200,15 +202,15 @@ class Gemma4(Decoder):
     def read_keys(self, keys: Keys, shown: Mapping[str, int]) -> None:
         super().read_keys(keys, shown)
         sizes = self.sizes
-        sizes |= {HEAD: lookup(keys, HEAD, int), _SOFTCAP: sizes[_SOFTCAP] if _SOFTCAP in keys else 30.0}
-        for key, kind in ((_SLIDING, bool), (KV_HEADS, int), (INNER, int)):
+        sizes |= {HEAD: lookup(keys, HEAD, int), SOFTCAP: sizes[SOFTCAP] if SOFTCAP in keys else 30.0}
+        for key, kind in ((WINDOW_PATTERN, bool), (KV_HEADS, int), (INNER, int)):
             sizes[key] = per_layer(keys, key, kind, sizes[LAYERS])
         if min(sizes[HEAD], *sizes[KV_HEADS], *sizes[INNER]) < 1:
             raise FormatError(f"the keys {HEAD!r}, {KV_HEADS!r} and {INNER!r} must be positive")
 
     def config(self, keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
         sizes, inner, kv_heads = self.sizes, self.sizes[INNER], self.sizes[KV_HEADS]
-        layers, sliding = range(sizes[LAYERS]), sizes[_SLIDING]
+        layers, sliding = range(sizes[LAYERS]), sizes[WINDOW_PATTERN]
         full = [layer for layer in layers if not sliding[layer]]
         has_values = {
             f"blk.{layer}.attn_v.weight" in tensors for layer in full if not self._reuses_keys(layer)
@@ -220,7 +222,7 @@ class Gemma4(Decoder):
             raise UnsupportedError("its layers differ in a way that no Gemma 4 config can say")
         own = {"head_dim": sizes[HEAD], "num_key_value_heads": kv_heads[-1]}
         return super().config(keys, tensors) | {
-            **{name: sizes[key] or None for key, name in (*_EXPERT_SETTINGS.items(), (_SOFTCAP, _SOFTCAP))},
+            **{name: sizes[key] or None for key, name in (*_EXPERT_SETTINGS.items(), (SOFTCAP, SOFTCAP))},
             "enable_moe_block": bool(sizes[EXPERTS]),
             "layer_types": ["sliding_attention" if each else "full_attention" for each in sliding],
             "intermediate_size": inner[0],

@@ -5,15 +5,7 @@ from typing import Any, ClassVar
 
 from apr.architectures.decoder import Decoder
 from apr.architectures.deepseek_moe import DeepSeekMixture
-from apr.architectures.keys import (
-    HEAD,
-    HEADS,
-    KV_HEADS,
-    ROTATED,
-    VALUE_HEAD,
-    WIDTH,
-    Setting,
-)
+from apr.architectures.keys import HEAD, HEADS, KV_HEADS, ROTATED, VALUE_HEAD, WIDTH, Setting
 from apr.architectures.rule import Rules, weight
 from apr.errors import FormatError
 from apr.formats.huggingface.config import Settings

@@ -24,7 +24,7 @@ _ORIGINAL_CONTEXT, _ATTENTION_FACTOR = "rope.scaling.original_context_length", "
 _LOG_MULTIPLIER, _TEMPERATURE = "rope.scaling.yarn_log_multiplier", "attention.temperature_scale"
 _BASE, _LOCAL_BASE, _SECTIONS = "rope.freq_base", "rope.freq_base_swa", "rope.dimension_sections"
 _GROUPS, _GROUPS_USED = "expert_group_count", "expert_group_used_count"
-_GATING, _EXPERT_SCALE = "expert_gating_func", "expert_weights_scale"
+_EXPERT_SCALE = "expert_weights_scale"
 _USES_ROPE, _OUTPUT_WIDTH = "rope.scaling.finetuned", "embedding_length_out"
 _TEMPERATURE_LENGTH = "attention.temperature_length"
 _INDEXER_BLOCKS = "attention.compress_ratios"
@@ -77,8 +77,8 @@ _INDEXER = dict.fromkeys((key.INDEXER_HEADS, key.INDEXER_HEAD, key.INDEXER_TOKEN
 _NGRAMS = ("layers", "ngram_size", "heads_per_ngram", "conv_kernel", "eos_token_id")
 _GRANITE = _RMS | dict.fromkeys(("attention.scale", "embedding_scale", "residual_scale", "logit_scale"), 0)
 _GRANITE |= {key.SHARED_INNER: 0}
-_MIXTURE = _RMS | dict.fromkeys((key.EXPERT_INNER, "expert_shared_count", "leading_dense_block_count"), 0)
-_MIXTURE |= {_EXPERT_SCALE: 0, "expert_weights_norm": False, _GATING: 0}
+_MIXTURE = _RMS | dict.fromkeys((key.EXPERT_INNER, "expert_shared_count", key.DENSE_LAYERS), 0)
+_MIXTURE |= {_EXPERT_SCALE: 0, "expert_weights_norm": False, key.GATING: 0}
 _LATENT_SIZES = ("q_lora_rank", "kv_lora_rank", "key_length_mla", "value_length_mla")
 _LATENT = _MIXTURE | {f"attention.{name}": 0 for name in _LATENT_SIZES}
 _DEEPSEEK = _LATENT | {_LOG_MULTIPLIER: 0, _TEMPERATURE: 0, _TEMPERATURE_LENGTH: 0}
@@ -131,9 +131,9 @@ _OWN: dict[str, dict[str, Any]] = {
     "granitehybrid": _GRANITE | _SSM | {_USES_ROPE: True},
     "granitemoe": _GRANITE,
     "lfm2": _CONVOLUTION | {"decision.block_count": 0, key.WINDOW: 0},
-    "lfm2moe": _CONVOLUTION | {key.DENSE_LAYERS: 0, key.EXPERT_INNER: 0, _GATING: 0},
+    "lfm2moe": _CONVOLUTION | {key.DENSE_LAYERS: 0, key.EXPERT_INNER: 0, key.GATING: 0},
     "lfm3": _CONVOLUTION | _WINDOWS | {_LOCAL_BASE: 0},
-    "minimax-m2": _RMS | {key.EXPERT_INNER: 0, _GATING: 0},
+    "minimax-m2": _RMS | {key.EXPERT_INNER: 0, key.GATING: 0},
     "mistral3": _RMS | _BETAS | {_LOG_MULTIPLIER: 0, _TEMPERATURE: 0, "realtime_delay_tokens": 0},
     "muse-glimmer": _WINDOWS | {_LOCAL_BASE: 0, "final_logit_softcapping": 30.0, "logit_scale": 0},
     "olmo2": _WINDOWS,
@@ -164,12 +164,17 @@ def defaults_of(name: str) -> dict[str, Any]:
 
 def gating_of(name: str, keys: Keys) -> int:
     """Return the function that scores the experts. Without its key, llama.cpp goes by the model."""
-    if stated := lookup(keys, _GATING, int, 0):
+    if stated := lookup(keys, key.GATING, int, 0):
         return int(stated)
     if name in ("deepseek2", "mistral4"):
         is_glm = count_layers(keys)[0] in (47, 48) and lookup(keys, key.VOCABULARY, int, 0) == 154880
         return key.SIGMOID if is_glm else key.SOFTMAX
     return key.SIGMOID if name in ("glm-dsa", "glm4moe", "glm5-next") else 0
+
+
+def is_deepseek_lite(layers: int, vocabulary: int | None) -> bool:
+    """Return whether llama.cpp takes a deepseek2 model of these sizes for one that has no q_lora_rank."""
+    return layers in (26, 27) or (layers, vocabulary) == (48, 128256)
 
 
 def first_difference(name: str, ours: Keys, theirs: Keys) -> tuple[str, Any, Any] | None:
@@ -252,8 +257,8 @@ def _resolve_experts(name: str, keys: Keys, values: dict[str, Any]) -> None:
         values |= dict.fromkeys((key.EXPERT_INNER, key.SHARED_INNER))
     if values[_GROUPS] in (0, 1, values[_GROUPS_USED]):
         values |= {_GROUPS: 1, _GROUPS_USED: 1}
-    if _GATING in values:
-        values[_GATING] = gating_of(name, keys)
+    if key.GATING in values:
+        values[key.GATING] = gating_of(name, keys)
     if _CLAMP in values and _SHARED_CLAMP not in keys:
         values[_SHARED_CLAMP] = values[_CLAMP]
     if _EXPERT_SCALE in values:

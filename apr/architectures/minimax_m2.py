@@ -5,17 +5,7 @@ from typing import Any
 
 from apr.architectures import experts
 from apr.architectures.decoder import Decoder
-from apr.architectures.keys import (
-    EXPERT_INNER,
-    EXPERTS,
-    GATING,
-    HEAD,
-    HEADS,
-    INNER,
-    KV_HEADS,
-    SIGMOID,
-    WIDTH,
-)
+from apr.architectures.keys import EXPERT_INNER, EXPERTS, GATING, HEAD, HEADS, INNER, KV_HEADS, SIGMOID, WIDTH
 from apr.architectures.partial_rotary import PartialRotary
 from apr.architectures.rule import OneOf, Rules, tensor, weight
 from apr.formats.huggingface.config import Settings

@@ -9,7 +9,7 @@ from apr.architectures.encoder import Encoder
 from apr.architectures.keys import EPSILON, INNER, LAYERS, VOCABULARY, WIDTH, WINDOW, Setting
 from apr.architectures.layer_patterns import WINDOW_PATTERN
 from apr.architectures.pooling import POOLING_TYPES
-from apr.architectures.rope import rope_settings
+from apr.architectures.rope import BASE, rope_settings
 from apr.architectures.rule import Rules, under, weight
 from apr.architectures.windows import IS_SLIDING, LOCAL_BASE, split_rope
 from apr.formats.huggingface.config import Files, Settings
@@ -112,4 +112,4 @@ class ModernBert(Encoder):
         if rope.get("rope_type") != "default" or rope.number("partial_rotary_factor", 1) != 1:
             raise refusal("rope_parameters", config.get("rope_parameters"), "runs only plain RoPE here")
         base = rope.number("rope_theta", config.number("global_rope_theta"))
-        return {"rope.freq_base": base, LOCAL_BASE: local_base, "rope.scaling.type": "none"}
+        return {BASE: base, LOCAL_BASE: local_base, "rope.scaling.type": "none"}

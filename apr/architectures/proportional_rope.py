@@ -5,13 +5,14 @@ from typing import Any
 
 from apr.architectures.base import refusal
 from apr.architectures.keys import as_key
-from apr.architectures.rope import DIVISORS, rope_settings, rotary_factor
+from apr.architectures.rope import BASE, DIVISORS, rope_settings, rotary_factor
+from apr.architectures.windows import LOCAL_BASE
 from apr.errors import FormatError, UnsupportedError
 from apr.formats.huggingface.config import Settings
 from apr.metadata.gguf_values import Keys, lookup
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_BASES = {_FULL: "rope.freq_base", _SLIDING: "rope.freq_base_swa"}
+_BASES = {_FULL: BASE, _SLIDING: LOCAL_BASE}
 _KINDS = {_FULL: ("proportional", "default"), _SLIDING: ("default",)}
 _NEVER = 1e30  # A frequency divided by this does not rotate.
 

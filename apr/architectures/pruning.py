@@ -9,8 +9,10 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from apr.architectures.keys import (
+    DENSE_LAYERS,
     EXPERT_INNER,
     EXPERTS_USED,
+    GATING,
     HEAD,
     HEADS,
     INNER,
@@ -23,13 +25,14 @@ from apr.architectures.keys import (
     per_layer,
 )
 from apr.architectures.layer_patterns import PATTERNS, RECURRENT, WINDOW_PATTERN, Pattern, count_layers
+from apr.architectures.loader import gating_of, is_deepseek_lite
 from apr.errors import FormatError, UnsupportedError, UsageError
 from apr.metadata.gguf_values import Keys, lookup, typed
 from apr.tensors.ops import Decode, Join, Split
 from apr.tensors.source import Tensor
 
-_DENSE, _SHARED = "leading_dense_block_count", "attention.shared_kv_layers"
-_Q_RANK, _GATING, _EXPERT_STEP = "attention.q_lora_rank", "expert_gating_func", "interleave_moe_layer_step"
+_SHARED, _Q_RANK = "attention.shared_kv_layers", "attention.q_lora_rank"
+_EXPERT_STEP = "interleave_moe_layer_step"
 _LISTS = (
     *(INNER, HEADS, KV_HEADS, EXPERT_INNER, EXPERTS_USED, WINDOW_PATTERN, RECURRENT),
     *("attention.rope_pattern", "swiglu_clamp_exp", "swiglu_clamp_shexp"),
@@ -74,8 +77,7 @@ def _query_scale(layers_of_27b: int) -> _Trait:
 def _query_rank(keys: Keys, _: int) -> int:
     tokens = keys.get("tokenizer.ggml.tokens")
     vocabulary = lookup(keys, "vocab_size", int, tokens and tokens.length)
-    is_lite = _layer_count(keys) in (26, 27) or (_layer_count(keys), vocabulary) == (48, 128256)
-    return 0 if is_lite else int(lookup(keys, _Q_RANK, int, 0))
+    return 0 if is_deepseek_lite(_layer_count(keys), vocabulary) else int(lookup(keys, _Q_RANK, int, 0))
 
 
 def _llama4_layer(keys: Keys, layer: int) -> tuple[bool, bool]:
@@ -84,7 +86,9 @@ def _llama4_layer(keys: Keys, layer: int) -> tuple[bool, bool]:
 
 
 def _ernie_has_experts(keys: Keys, layer: int) -> bool:
-    return layer >= lookup(keys, _DENSE, int, 0) and _ends_period(layer, lookup(keys, _EXPERT_STEP, int))
+    return layer >= lookup(keys, DENSE_LAYERS, int, 0) and _ends_period(
+        layer, lookup(keys, _EXPERT_STEP, int)
+    )
 
 
 def _nomic_has_experts(keys: Keys, layer: int) -> bool:
@@ -156,8 +160,8 @@ def _new_counts(keys: Keys, kept: Sequence[int]) -> Keys:
     """Return the number of layers that are kept, and how many are dense, predict tokens or share keys."""
     count = lookup(keys, LAYERS, int)
     counts = {LAYERS: len(kept)}
-    if _DENSE in keys:
-        counts[_DENSE] = sum(layer < lookup(keys, _DENSE, int) for layer in kept)
+    if DENSE_LAYERS in keys:
+        counts[DENSE_LAYERS] = sum(layer < lookup(keys, DENSE_LAYERS, int) for layer in kept)
     for key in (MTP_LAYERS, _SHARED):
         if key in keys:
             counts[key] = sum(layer >= count - lookup(keys, key, int) for layer in kept)
@@ -182,9 +186,8 @@ def _made_explicit(name: str, keys: Keys) -> Keys:
     if name not in ("deepseek2", "mistral4"):
         return {}
     explicit = {_Q_RANK: as_key(_query_rank(keys, 0))}
-    if not lookup(keys, _GATING, int, 0):  # 1 is softmax, and 2 is sigmoid.
-        is_glm = _layer_count(keys) in (47, 48) and lookup(keys, "vocab_size", int, 0) == 154880
-        explicit[_GATING] = as_key(2 if is_glm else 1)
+    if not lookup(keys, GATING, int, 0):
+        explicit[GATING] = as_key(gating_of(name, keys))
     return explicit
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from apr.architectures.decoder import EMBEDDING, Decoder
 from apr.architectures.keys import VOCABULARY, WIDTH
 from apr.architectures.loader import first_difference, is_close, without_prefix
+from apr.architectures.pooling import POOLING
 from apr.errors import FormatError, UnsupportedError, located
 from apr.formats.gguf.metadata import RETYPED, with_metadata
 from apr.formats.huggingface.config import CONFIG, Files
@@ -120,7 +121,7 @@ def _check_restored(model: Source, restored: Decoder, config: dict[str, Any], na
 
 def _pooling_files(keys: Keys) -> dict[str, Any]:
     """Return the files that make sentence-transformers pool and normalize as llama.cpp does by default."""
-    pooling = lookup(keys, "pooling_type", int, 0)
+    pooling = lookup(keys, POOLING, int, 0)
     if pooling in _NO_POOLING:
         return {}
     if pooling not in _POOLING_MODES:

@@ -12,6 +12,7 @@ from apr.architectures.guessed_roles import (
     looks_like_decoder,
     with_guessed_role,
 )
+from apr.architectures.keys import EXPERTS, HEADS, KV_HEADS, LAYERS
 from apr.architectures.normed_inputs import normed_by_name
 from apr.metadata.gguf_values import Keys, lookup
 from apr.tensors.roles import Hyperparameters, Role
@@ -82,9 +83,9 @@ def _from_keys(keys: Keys, architecture: str, source: Source) -> Hyperparameters
         value = value[0] if isinstance(value, list) and value else value
         return value if type(value) is int else default
 
-    heads = count("attention.head_count", 0)
-    key_heads = count("attention.head_count_kv", heads)
+    heads = count(HEADS, 0)
+    key_heads = count(KV_HEADS, heads)
     layers = len({name.split(".")[1] for name in source.tensors if name.startswith("blk.")})
     return Hyperparameters(
-        architecture, count("block_count", layers), key_heads and heads // key_heads, count("expert_count", 0)
+        architecture, count(LAYERS, layers), key_heads and heads // key_heads, count(EXPERTS, 0)
     )

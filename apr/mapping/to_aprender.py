@@ -12,7 +12,7 @@ from apr.architectures.decoder import Decoder
 from apr.architectures.loader import first_difference, without_prefix
 from apr.architectures.model_types import APRENDER_DECODERS
 from apr.architectures.pooling import POOLING
-from apr.architectures.rope import ORIGINAL_CONTEXT, rope_settings
+from apr.architectures.rope import BASE, ORIGINAL_CONTEXT, rope_settings
 from apr.architectures.tokenizer import tokenizer_keys
 from apr.constants import MAX_METADATA_SIZE
 from apr.errors import FormatError, LimitError, UnsupportedError, check_limit
@@ -53,7 +53,7 @@ _OF_GGUF = {
     "num_experts": gguf.EXPERTS,
     "num_experts_per_tok": gguf.EXPERTS_USED,
     "moe_intermediate_size": gguf.EXPERT_INNER,
-    "rope_theta": "rope.freq_base",
+    "rope_theta": BASE,
     "rms_norm_eps": gguf.RMS_EPSILON,
 }
 _ALSO_HELD = (gguf.VALUE_HEAD, gguf.EPSILON, ORIGINAL_CONTEXT)  # The last has no effect without a scaling.
