@@ -117,8 +117,7 @@ class Architecture(ABC):
     def read_config(self, config: Settings, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Fill `sizes` from config.json. `shapes` has the checkpoint's tensors, by short name."""
         for key, (name, kind, optional) in self.settings.items():
-            tensor, axis = self.measured.get(key, ("", 0))
-            shown = shapes[tensor][axis] if axis < len(shapes.get(tensor, ())) else None
+            shown = self.measure(key, shapes)
             if shown and key in (VOCABULARY, CONTEXT):
                 value: float = shown  # Embeddings get resized while the config stays as it was.
             elif kind is bool:
@@ -128,6 +127,11 @@ class Architecture(ABC):
             else:
                 value = (config.count if kind is int else config.number)(name, shown or self.implied(key))
             self.set_size(key, value)
+
+    def measure(self, key: str, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
+        """Return one of the `measured` sizes, or None if no tensor shows it."""
+        tensor, axis = self.measured.get(key, ("", 0))
+        return shapes[tensor][axis] if axis < len(shapes.get(tensor, ())) else None
 
     def check_fixed(self, config: Settings) -> None:
         """Refuse settings that llama.cpp cannot follow. Call it first, so that no error blames a tensor."""

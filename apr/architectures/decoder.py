@@ -271,5 +271,19 @@ class Decoder(Architecture):
         return restore_rope(rope, self.rope_support(), self.rotated(), self.sizes[CONTEXT])
 
 
+class SandwichNorms(Decoder):
+    """A decoder with a norm before and after each block, as in Gemma 2."""
+
+    residual_writers: ClassVar[Mapping[str, str]] = {}
+
+    def layer_rules(self, layer: int) -> Rules:
+        yield self.norm("attn_norm", "input_layernorm")
+        yield from self.attention(layer)
+        yield self.norm("post_attention_norm", "post_attention_layernorm")
+        yield self.norm("ffn_norm", "pre_feedforward_layernorm")
+        yield from self.feed_forward(layer)
+        yield self.norm("post_ffw_norm", "post_feedforward_layernorm")
+
+
 def window_of(config: Settings) -> int | None:
     return config.count("sliding_window") if config.get("sliding_window") else None

@@ -4,9 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from apr.architectures.base import refusal
-from apr.architectures.decoder import EMBEDDING, OUTPUT, Decoder
+from apr.architectures.decoder import EMBEDDING, OUTPUT, Decoder, SandwichNorms
 from apr.architectures.keys import HEAD, HEADS, LAYERS, WIDTH, WINDOW, Setting, as_key
-from apr.architectures.rule import Rules
 from apr.architectures.windows import Windowed
 from apr.errors import UnsupportedError
 from apr.formats.huggingface.config import Files, Settings
@@ -19,7 +18,7 @@ _USUAL_CAPS = {SOFTCAP: 30.0, ATTENTION_SOFTCAP: 50.0}  # in llama.cpp and in tr
 _USUAL_WINDOW = 4096
 
 
-class Gemma(Windowed):
+class Gemma(Windowed, SandwichNorms):
     """What Gemma 2 and Gemma 3 have in common."""
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -38,16 +37,7 @@ class Gemma(Windowed):
         "use_bidirectional_attention": (False,),
     }
     norms_add_one = True
-    residual_writers = {}  # A norm follows each branch.
     layers_of_27b: ClassVar[int]
-
-    def layer_rules(self, layer: int) -> Rules:
-        yield self.norm("attn_norm", "input_layernorm")
-        yield from self.attention(layer)
-        yield self.norm("post_attention_norm", "post_attention_layernorm")
-        yield self.norm("ffn_norm", "pre_feedforward_layernorm")
-        yield from self.feed_forward(layer)
-        yield self.norm("post_ffw_norm", "post_feedforward_layernorm")
 
     def query_scale(self) -> int:
         """Return the scale that llama.cpp uses. No key holds it: it tells the 27B model by its depth."""

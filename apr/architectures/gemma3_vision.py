@@ -5,13 +5,7 @@ from collections.abc import Mapping
 
 from apr.architectures.base import refusal
 from apr.architectures.keys import WIDTH, Setting
-from apr.architectures.projector import (
-    CHANNELS,
-    IMAGE_SIZE,
-    PATCH_SIZE,
-    POOL_SIZE,
-    TEXT_WIDTH,
-)
+from apr.architectures.projector import CHANNELS, IMAGE_SIZE, PATCH_SIZE, POOL_SIZE, TEXT_WIDTH
 from apr.architectures.rule import Rules, tensor, weight
 from apr.architectures.siglip import Siglip
 from apr.formats.huggingface.config import Settings

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from apr.architectures import experts
 from apr.architectures.base import Architecture, refusal
-from apr.architectures.decoder import Decoder
+from apr.architectures.decoder import Decoder, SandwichNorms
 from apr.architectures.gemma2 import SOFTCAP
 from apr.architectures.keys import (
     EXPERT_INNER,
@@ -46,7 +46,7 @@ _EXPERT_SETTINGS = {
 }
 
 
-class Gemma4(Decoder):
+class Gemma4(SandwichNorms):
     """`sizes` lists WINDOW_PATTERN, KV_HEADS and INNER by layer, and its HEAD is that of full attention."""
 
     name = "gemma4"
@@ -92,7 +92,6 @@ class Gemma4(Decoder):
 
     keys_are_values: bool | None = None  # in full attention; a GGUF shows it only by lacking attn_v
     scales_layers = False  # If one layer of a checkpoint has its scale, all must.
-    residual_writers = {}  # A norm follows each branch.
 
     def read_config(self, config: Settings, shapes: Mapping[str, tuple[int, ...]]) -> None:
         super().read_config(config, shapes)
@@ -154,12 +153,7 @@ class Gemma4(Decoder):
             yield self.norm("per_layer_proj_norm", "per_layer_projection_norm", size)
 
     def layer_rules(self, layer: int) -> Rules:
-        yield self.norm("attn_norm", "input_layernorm")
-        yield from self.attention(layer)
-        yield self.norm("post_attention_norm", "post_attention_layernorm")
-        yield self.norm("ffn_norm", "pre_feedforward_layernorm")
-        yield from self.mlp(self.sizes[INNER][layer])
-        yield self.norm("post_ffw_norm", "post_feedforward_layernorm")
+        yield from super().layer_rules(layer)
         yield tensor("layer_output_scale.weight", "layer_scalar", (1,), optional=not self.scales_layers)
         if self.sizes[EXPERTS]:
             yield from self._experts()
@@ -176,6 +170,9 @@ class Gemma4(Decoder):
                 yield rule
             elif not self.keys_are_values:
                 yield rule._replace(optional=self.keys_are_values is None)
+
+    def feed_forward(self, layer: int) -> Rules:
+        return self.mlp(self.sizes[INNER][layer])
 
     def _experts(self) -> Rules:
         count, width = self.sizes[EXPERTS], self.sizes[WIDTH]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from apr.architectures.base import refusal
-from apr.architectures.keys import EPSILON, HEADS, INNER, LAYERS, WIDTH, Setting
+from apr.architectures.keys import EPSILON, HEADS, INNER, WIDTH, Setting
 from apr.architectures.projector import GELU, IMAGE_SIZE, PATCH_SIZE, TEXT_WIDTH, Projector, patch_convolution
 from apr.architectures.rule import Rules, tensor, weight
 from apr.formats.huggingface.config import Settings
@@ -16,14 +16,7 @@ _LIMITS = "input_min", "input_max", "output_min", "output_max"
 
 class Gemma4Vision(Projector):
     projector_type = "gemma4v"
-    settings = {
-        LAYERS: Setting("num_hidden_layers"),
-        WIDTH: Setting("hidden_size"),
-        INNER: Setting("intermediate_size"),
-        HEADS: Setting("num_attention_heads"),
-        PATCH_SIZE: Setting("patch_size"),
-        EPSILON: Setting("rms_norm_eps", float),
-    }
+    settings = {**Projector.settings, EPSILON: Setting("rms_norm_eps", float)}
     defaults = {
         "num_hidden_layers": 16,
         "hidden_size": 768,

@@ -12,13 +12,14 @@ from apr.architectures.projector import (
     PATCH_SIZE,
     TEXT_WIDTH,
     Projector,
+    frame_convolutions,
     image_processor,
     resampling,
 )
-from apr.architectures.rule import Rules, tensor, under, weight
+from apr.architectures.rule import Rules, under, weight
 from apr.errors import FormatError
 from apr.formats.huggingface.config import Files, Settings
-from apr.tensors.ops import Reshape, Split, Squeeze
+from apr.tensors.ops import Reshape
 from apr.tensors.roles import Role
 
 _MERGE, _FRAMES, _KERNEL = 2, 2, 3
@@ -82,11 +83,8 @@ class Lfm3Vision(Projector):
 
     def outer_rules(self) -> Rules:
         width, patch = self.sizes[WIDTH], self.sizes[PATCH_SIZE]
-        # The linear layer on a patch of two frames becomes a 2D convolution for each.
         by_frame = Reshape((width, CHANNELS * _FRAMES * patch**2), (width, CHANNELS, _FRAMES, patch, patch))
-        for frame, suffix in enumerate(("", ".1")):
-            shape, ops = (width, CHANNELS, patch, patch), (by_frame, Split(frame, (1, 1), axis=2), Squeeze(2))
-            yield tensor(f"v.patch_embd.weight{suffix}", "vision_tower.patchifier.weight", shape, *ops)
+        yield from frame_convolutions("vision_tower.patchifier.weight", width, patch, by_frame)
         yield weight("v.embedding_norm", "vision_tower.embedding_norm", (width,))
         inner = self.outer.count("projector_hidden_size", 4096)
         projection = [

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from apr.architectures.base import refusal
-from apr.architectures.decoder import Decoder
+from apr.architectures.decoder import Decoder, SandwichNorms
 from apr.architectures.keys import HEAD, HEADS, LAYERS, WIDTH, Setting, periodic
 from apr.architectures.rule import Rule, Rules, weight
 from apr.architectures.windows import Windowed
@@ -19,7 +19,7 @@ _BASES, _QUERY_SCALE = "layer_rope_theta", "qk_scale_factor"
 _TOWER = 4  # the width of an empty vision tower
 
 
-class MuseGlimmer(WithinMultimodal, Windowed):
+class MuseGlimmer(WithinMultimodal, Windowed, SandwichNorms):
     name = "muse-glimmer"
     model_type = "muse_glimmer_text"
     outer_type = "muse_glimmer"
@@ -55,7 +55,6 @@ class MuseGlimmer(WithinMultimodal, Windowed):
     }
     rope_kinds = ("default",)  # llama.cpp does not scale RoPE in the layers with a window.
     needs_output = permutes_heads = norms_add_one = True
-    residual_writers = {}  # A norm follows each block.
 
     def read_config(self, config: Settings, shapes: Mapping[str, tuple[int, ...]]) -> None:
         super().read_config(config, shapes)
@@ -74,15 +73,10 @@ class MuseGlimmer(WithinMultimodal, Windowed):
     def final_norm(self) -> Rule:
         return weight("output_norm", "norm", (self.sizes[WIDTH],))  # This norm alone adds no 1.
 
-    def layer_rules(self, layer: int) -> Rules:
+    def attention(self, layer: int) -> Rules:
         queries = self.sizes[HEADS] * self.sizes[HEAD]
-        yield self.norm("attn_norm", "input_layernorm")
-        yield from self.attention(layer)
+        yield from super().attention(layer)
         yield weight("attn_gate", "self_attn.gate_proj", (queries, self.sizes[WIDTH]))
-        yield self.norm("post_attention_norm", "post_attention_layernorm")
-        yield self.norm("ffn_norm", "pre_feedforward_layernorm")
-        yield from self.feed_forward(layer)
-        yield self.norm("post_ffw_norm", "post_feedforward_layernorm")
 
     def vector_lengths(self) -> dict[str, int]:
         """The norms of Q and K have no weights. llama.cpp needs some, which then hold the queries' scale."""

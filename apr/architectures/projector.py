@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from apr.architectures.base import Architecture, refusal
-from apr.architectures.keys import HEADS, LAYERS, WIDTH
+from apr.architectures.keys import HEADS, INNER, LAYERS, WIDTH, Setting
 from apr.architectures.rope import rope_settings
-from apr.architectures.rule import Rule, Rules, under, weight
+from apr.architectures.rule import Rule, Rules, tensor, under, weight
 from apr.errors import FormatError, UnsupportedError
 from apr.formats.huggingface.config import CONFIG, Files, Settings
-from apr.tensors.ops import Reshape, Transpose
+from apr.tensors.ops import Op, Reshape, Split, Squeeze, Transpose
 
 IMAGE_SIZE = "image_size"
 PATCH_SIZE = "patch_size"
@@ -29,6 +29,13 @@ class Projector(Architecture):
     """A projector's settings are those of `vision_config`, and `outer` has the rest of config.json."""
 
     name = "clip"  # for every kind of projector
+    settings: ClassVar[Mapping[str, Setting]] = {
+        LAYERS: Setting("num_hidden_layers"),
+        WIDTH: Setting("hidden_size"),
+        INNER: Setting("intermediate_size"),
+        HEADS: Setting("num_attention_heads"),
+        PATCH_SIZE: Setting("patch_size"),
+    }
     projector_type: ClassVar[str]
     modules: ClassVar[str]  # a pattern for the start of its tensors' short names
     layer_prefix: ClassVar[str]
@@ -52,8 +59,7 @@ class Projector(Architecture):
         super().read_config(config, shapes)
         if not any(re.match(self.modules, name) for name in shapes):
             raise FormatError(f"its {CONFIG} describes a vision encoder, but it has none of its tensors")
-        tensor, axis = self.measured[TEXT_WIDTH]
-        shown = shapes[tensor][axis] if axis < len(shapes.get(tensor, ())) else None
+        shown = self.measure(TEXT_WIDTH, shapes)
         self.sizes[TEXT_WIDTH] = Settings(self.outer.section("text_config")).count("hidden_size", shown)
 
     def check(self) -> None:
@@ -86,15 +92,17 @@ class Projector(Architecture):
 
 def patch_convolution(source: str, width: int, patch: int) -> Rule:
     """Return the rule for a linear layer on each patch, whose inputs go pixel by pixel, as a convolution."""
-    flat, by_pixel, by_channel = (
-        (width, patch**2 * CHANNELS),
-        (width, patch**2, CHANNELS),
-        (width, CHANNELS, patch**2),
-    )
+    by_pixel = Reshape((width, patch**2 * CHANNELS), (width, patch**2, CHANNELS))
     shape = width, CHANNELS, patch, patch
-    return weight(
-        "v.patch_embd", source, shape, Reshape(flat, by_pixel), Transpose(), Reshape(by_channel, shape)
-    )
+    as_squares = Reshape((width, CHANNELS, patch**2), shape)
+    return weight("v.patch_embd", source, shape, by_pixel, Transpose(), as_squares)
+
+
+def frame_convolutions(source: str, width: int, patch: int, *ops: Op) -> Rules:
+    """Yield a 2D convolution for each frame of a 3D one over two frames, which `ops` make from `source`."""
+    shape = width, CHANNELS, patch, patch
+    for frame, name in enumerate(("v.patch_embd.weight", "v.patch_embd.weight.1")):
+        yield tensor(name, source, shape, *ops, Split(frame, (1, 1), axis=2), Squeeze(2))
 
 
 def image_processor(files: Files) -> Settings:

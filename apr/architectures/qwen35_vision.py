@@ -6,10 +6,17 @@ from typing import Any, ClassVar
 
 from apr.architectures.base import refusal
 from apr.architectures.keys import EPSILON, HEADS, INNER, LAYERS, WIDTH, Setting
-from apr.architectures.projector import CHANNELS, GELU, IMAGE_SIZE, PATCH_SIZE, TEXT_WIDTH, Projector
+from apr.architectures.projector import (
+    CHANNELS,
+    GELU,
+    IMAGE_SIZE,
+    PATCH_SIZE,
+    TEXT_WIDTH,
+    Projector,
+    frame_convolutions,
+)
 from apr.architectures.rule import Rules, tensor, weight
 from apr.formats.huggingface.config import Files, Settings
-from apr.tensors.ops import Split, Squeeze
 
 MERGE = 2  # A token stands for a square of patches with this side.
 _ROPE_BASE = 10000
@@ -17,13 +24,7 @@ _ROPE_BASE = 10000
 
 class Qwen35Vision(Projector):
     projector_type = "qwen3vl_merger"
-    settings = {
-        LAYERS: Setting("depth"),
-        WIDTH: Setting("hidden_size"),
-        INNER: Setting("intermediate_size"),
-        HEADS: Setting("num_heads"),
-        PATCH_SIZE: Setting("patch_size"),
-    }
+    settings = {**Projector.settings, LAYERS: Setting("depth"), HEADS: Setting("num_heads")}
     defaults: ClassVar[Mapping[str, Any]] = {
         "depth": 27,
         "hidden_size": 1152,
@@ -58,10 +59,7 @@ class Qwen35Vision(Projector):
 
     def outer_rules(self) -> Rules:
         width, patch, merged = self.sizes[WIDTH], self.sizes[PATCH_SIZE], self.sizes[WIDTH] * MERGE**2
-        # The 3D convolution over two frames becomes a 2D convolution for each.
-        for frame, suffix in enumerate(("", ".1")):
-            shape, ops = (width, CHANNELS, patch, patch), (Split(frame, (1, 1), axis=2), Squeeze(2))
-            yield tensor(f"v.patch_embd.weight{suffix}", "visual.patch_embed.proj.weight", shape, *ops)
+        yield from frame_convolutions("visual.patch_embed.proj.weight", width, patch)
         yield tensor("v.patch_embd.bias", "visual.patch_embed.proj.bias", (width,))
         yield weight("v.position_embd", "visual.pos_embed", (self.positions, width))
         yield weight("v.post_ln", "visual.merger.norm", (width,), bias="always")

@@ -4,18 +4,14 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from apr.architectures.base import refusal
-from apr.architectures.keys import EPSILON, HEADS, INNER, LAYERS, WIDTH, Setting
-from apr.architectures.projector import CHANNELS, GELU, PATCH_SIZE, Projector
+from apr.architectures.keys import EPSILON, INNER, WIDTH, Setting
+from apr.architectures.projector import CHANNELS, GELU, Projector
 from apr.architectures.rule import Rules, weight
 
 
 class Siglip(Projector):
     settings: ClassVar[Mapping[str, Setting]] = {
-        LAYERS: Setting("num_hidden_layers"),
-        WIDTH: Setting("hidden_size"),
-        INNER: Setting("intermediate_size"),
-        HEADS: Setting("num_attention_heads"),
-        PATCH_SIZE: Setting("patch_size"),
+        **Projector.settings,
         EPSILON: Setting("layer_norm_eps", float),
     }
     defaults: ClassVar[Mapping[str, Any]] = {
