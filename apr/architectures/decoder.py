@@ -79,6 +79,7 @@ class Decoder(Architecture):
     may_rank: ClassVar[bool] = False  # whether llama.cpp can run it as a reranker
     comes_back: ClassVar[bool] = True  # whether its GGUF files can be restored as a Hugging Face model
     needs_output: ClassVar[bool] = False  # whether tied embeddings must be written a second time
+    loads_output: ClassVar[bool] = True  # whether llama.cpp can run it with an output layer of its own
     permutes_heads: ClassVar[bool] = False  # whether GGUF interleaves the halves of each head of Q and K
     norms_add_one: ClassVar[bool] = False  # whether transformers' norms multiply by 1 + weight
     head_norms: ClassVar[bool] = False  # whether each head of Q and K has a norm

@@ -59,6 +59,7 @@ class Gemma2(Gemma):
     settings = {**Decoder.settings, **{cap: Setting(cap, float) for cap in _USUAL_CAPS}}
     defaults = {**Gemma.defaults, **_USUAL_CAPS, "max_position_embeddings": 8192}
     layers_of_27b = 46
+    loads_output = False
 
     def check_fixed(self, config: Settings) -> None:
         super().check_fixed(config)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from apr.architectures.decoder import OUTPUT, Decoder
 from apr.architectures.keys import VOCABULARY
 from apr.architectures.pooling import POOLING
 from apr.architectures.tokenizer import tokenizer_keys
@@ -36,6 +37,11 @@ def merge_into_gguf(source: Source, adapters: Sequence[Adapter]) -> Source:
     own_keys, exported = export_architecture(
         architecture, config, merged, files, may_decode=True, like=source.tensors
     )
+    if OUTPUT in exported and isinstance(architecture, Decoder) and not architecture.loads_output:
+        raise UnsupportedError(
+            "the adapter makes the output layer differ from the embeddings, and llama.cpp runs a "
+            f"{architecture.name} model only with the two tied"
+        )
     changed = {name for name, tensor in merged.tensors.items() if tensor is not restored.tensors.get(name)}
     tensors = {
         name: tensor

@@ -19,9 +19,10 @@ from apr.mapping.restore import to_hugging_face
 from apr.tensors.data import in_memory
 from apr.tensors.options import Access
 from apr.tensors.roles import Counterpart, Role
+from tests.checkpoints.test_lora import factors, write_adapter
 from tests.mapping.test_odd_input import ODD, refusals, variations
 from tests.mapping.tiny_models import STRETCHED, config_and_shapes, rope
-from tests.tiny import Gguf, random_weights, write_folder
+from tests.tiny import ROWS, Gguf, random_weights, write_folder
 
 LINEAR = "model.layers.0.linear_attn."
 HALF = {"rope_type": "linear", "partial_rotary_factor": 0.5}
@@ -198,6 +199,13 @@ def test_gemma2_may_repeat_its_embeddings_as_its_output_but_have_no_other(export
     assert "output.weight" not in export(config, weights | {"lm_head.weight": embeddings.copy()}).tensors
     with pytest.raises(apr.UnsupportedError, match="differs from its embeddings"):
         export(config, weights | {"lm_head.weight": -embeddings})
+
+
+def test_an_adapter_may_not_untie_the_output_of_a_gemma2_gguf(export, tmp_path):
+    config, weights = model("gemma2")
+    adapter = write_adapter(tmp_path / "adapter", factors("lm_head", ROWS, config["hidden_size"]))
+    with pytest.raises(apr.UnsupportedError, match="only with the two tied"):
+        apr.convert(export(config, weights).path, tmp_path / "merged.gguf", lora=adapter)
 
 
 @pytest.mark.parametrize(
