@@ -98,6 +98,16 @@ class Data(ABC):
         self.read_into(0, memoryview(out))
         return bytes(out)
 
+    def same_bytes(self, other: "Data") -> bool:
+        """Return whether both hold the same bytes, comparing a piece at a time. Their units must match."""
+        if self.size != other.size:
+            return False
+        for piece in self.pieces():
+            with self.borrow(*piece) as ours, other.borrow(*piece) as theirs:
+                if bytes(ours) != bytes(theirs):
+                    return False
+        return True
+
 
 class StoredData(Data):
     """A range of a storage's bytes, unchanged."""
