@@ -72,7 +72,8 @@ class Gemma2(Gemma):
 
     def finish(self, source: Source, files: Files, keys: Keys, tensors: dict[str, Tensor]) -> None:
         """Drop an output layer that repeats the embeddings, as some fine-tunes have. Refuse any other."""
-        if OUTPUT in tensors and not _is_copy(tensors.pop(OUTPUT), tensors[EMBEDDING]):
+        output, embedding = tensors.pop(OUTPUT, None), tensors[EMBEDDING]
+        if output and not (output.dtype == embedding.dtype and output.data.same_bytes(embedding.data)):
             raise UnsupportedError(
                 "its 'lm_head.weight' differs from its embeddings, and llama.cpp runs a gemma2 model only "
                 "with the two tied"
@@ -81,11 +82,3 @@ class Gemma2(Gemma):
     def read_keys(self, keys: Keys, shown: Mapping[str, int]) -> None:
         usual = {key: as_key(value) for key, value in (_USUAL_CAPS | {WINDOW: _USUAL_WINDOW}).items()}
         super().read_keys(usual | keys, shown)
-
-
-def _is_copy(first: Tensor, second: Tensor) -> bool:
-    def same(start: int, stop: int) -> bool:
-        with first.data.borrow(start, stop) as one, second.data.borrow(start, stop) as other:
-            return bytes(one) == bytes(other)
-
-    return first.dtype == second.dtype and all(same(*piece) for piece in first.data.pieces())

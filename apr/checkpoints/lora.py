@@ -178,18 +178,10 @@ def same(one: object, other: object) -> bool:
     if one is other:
         return True
     if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return one.shape == other.shape and _same_values(as_floats(one), as_floats(other))
+        return one.shape == other.shape and as_floats(one).data.same_bytes(as_floats(other).data)
     if isinstance(one, tuple) and isinstance(other, tuple):
         return type(one) is type(other) and len(one) == len(other) and all(map(same, one, other))
     return one == other
-
-
-def _same_values(one: Tensor, other: Tensor) -> bool:
-    for span in one.data.pieces():
-        with one.data.borrow(*span) as ours, other.data.borrow(*span) as theirs:
-            if bytes(ours) != bytes(theirs):
-                return False
-    return True
 
 
 def _summary(adapter: Adapter, updated: int) -> str:
