@@ -168,7 +168,7 @@ class Architecture(ABC):
                     raise UnsupportedError(f"its layers differ in {key!r}, which no config can say")
             else:
                 absent = kind() if optional or kind is bool else shown.get(key) or self.implied(key) or ...
-                value = lookup(keys, key, kind, absent)
+                value = lookup(keys, key, kind, absent)  # With `...` as the default, the key must exist.
             if not (0 < value < math.inf or (value == 0 and (optional or kind is bool))):
                 raise FormatError(f"the key {key!r} must be positive, found {value}")
             self.set_size(key, value)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from apr.architectures.classifier import label_names
+from apr.architectures.decoder import COMPUTED_BY_LLAMA_CPP
 from apr.architectures.encoder import Encoder
 from apr.architectures.keys import CONTEXT, INNER, LAYERS, VOCABULARY, WIDTH
 from apr.architectures.rule import Rule, Rules, under, weight
@@ -88,7 +89,7 @@ class Bert(Encoder):
 
     def left_out(self) -> dict[str, str]:
         left_out = {
-            r"embeddings\.(position|token_type)_ids": "that llama.cpp computes itself",
+            r"embeddings\.(position|token_type)_ids": COMPUTED_BY_LLAMA_CPP,
             r"(cls\.predictions|cls\.seq_relationship|lm_head)\..*": "of the masked-language-model heads",
         }
         if not (self.labels and self.classifier[0].startswith("pooler.")):

@@ -39,7 +39,7 @@ _OTHER_MODALITIES = r"(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|(mm|
 
 
 class ResidualStream(NamedTuple):
-    """A family's residual stream: each writer's product is multiplied by `scale` and added to it."""
+    """Each of the `writers` adds its output to the residual stream: stream += scale * output."""
 
     writers: Mapping[str, str]
     scale: float = 1.0
@@ -77,13 +77,13 @@ class Decoder(Architecture):
     rope_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
     yarn_settings: ClassVar[tuple[str, ...]] = ()  # the settings of YaRN's ramp that llama.cpp has keys for
     may_rank: ClassVar[bool] = False  # whether llama.cpp can run it as a reranker
-    comes_back: ClassVar[bool] = True  # whether its GGUF files can be restored as a Hugging Face model
+    restorable: ClassVar[bool] = True  # whether its GGUF files can be restored as a Hugging Face model
     needs_output: ClassVar[bool] = False  # whether tied embeddings must be written a second time
     loads_output: ClassVar[bool] = True  # whether llama.cpp can run it with an output layer of its own
     permutes_heads: ClassVar[bool] = False  # whether GGUF interleaves the halves of each head of Q and K
     norms_add_one: ClassVar[bool] = False  # whether transformers' norms multiply by 1 + weight
     head_norms: ClassVar[bool] = False  # whether each head of Q and K has a norm
-    heads_fill_width: ClassVar[bool] = False  # whether they must, since llama.cpp reads no head size
+    heads_fill_width: ClassVar[bool] = False  # whether llama.cpp takes width / heads as the head size
     ffn_norm: ClassVar[str] = "ffn_norm"  # GGUF's name for the norm before the feed-forward network
     qkv_bias: Bias = "never"
     output_bias: Bias = "never"

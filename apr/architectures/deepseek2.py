@@ -119,6 +119,8 @@ class DeepSeekV3(DeepSeek):
     # llama.cpp ignores this key, but Kimi K2 is published with 1, so that gives only a note.
     yarn_settings = ("beta_fast",)
 
+    _prediction_layers: list[int]
+
     @classmethod
     def restores(cls, keys: Keys) -> bool:
         return super().restores(keys) and not lookup(keys, MTP_LAYERS, int, 0)

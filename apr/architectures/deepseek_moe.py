@@ -80,7 +80,7 @@ class DeepSeekMixture(Decoder):
         return super().restores(keys) and gating_of(cls.name, keys) == cls.gating
 
     def prediction_layers(self, names: Collection[str]) -> list[int]:
-        """Find the layers for multi-token prediction by their tensors, since a config may count lost ones."""
+        """Find the layers for multi-token prediction by their tensors. A config may count absent ones."""
         later = itertools.count(self.sizes[LAYERS])
         return list(itertools.takewhile(lambda layer: f"layers.{layer}.eh_proj.weight" in names, later))
 
@@ -95,5 +95,5 @@ def check_groups(sizes: Mapping[str, int]) -> None:
 
 
 def needed_groups(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Return the groups' keys. Using all limits nothing, and llama.cpp accepts it only as 1 of 1."""
+    """Return the groups' keys. If a token may use every group, llama.cpp needs that written as 1 of 1."""
     return {key: 1 if sizes[GROUPS] == sizes[GROUPS_USED] else sizes[key] for key in (GROUPS, GROUPS_USED)}

@@ -119,6 +119,7 @@ class Gemma4(SandwichNorms):
             if self.keys_are_values:
                 full["num_key_value_heads"] = config.get("num_global_key_value_heads")
             return [{} if sliding else full for sliding in self.sizes[WINDOW_PATTERN]]
+        # The keys are the layers' numbers, which may be padded with zeros.
         listed = Settings({key.lstrip("0"): own for key, own in config.section("per_layer_config").items()})
         overrides = [listed.section(str(layer).lstrip("0")) for layer in range(self.sizes[LAYERS])]
         if others := set().union(*overrides) - {"head_dim", "num_key_value_heads"}:

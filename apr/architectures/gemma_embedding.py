@@ -23,7 +23,7 @@ class GemmaEmbedding(Gemma3):
     classes = ("Gemma3TextModel",)
     defaults = {**Gemma3.defaults, _BIDIRECTIONAL: False}
     fixed = {**Gemma3.fixed, _BIDIRECTIONAL: (True,)}
-    comes_back = False
+    restorable = False
 
     def query_scale(self) -> int:
         return int(self.sizes[HEAD])

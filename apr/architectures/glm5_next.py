@@ -117,7 +117,7 @@ class Glm5Next(WithinMultimodal, HyperConnected, IndexedGlm):
             self.sizes[_LOWER_BOUND] = float(bound)
 
     def check_heads(self, kv_heads: int, rotated: int) -> None:
-        """All heads share one latent, and none is rotated."""
+        """Check nothing, since all heads share one latent and none is rotated."""
 
     def check(self) -> None:
         self.check_both_kinds(self.linear[: self.ordinary_layers()])
@@ -137,11 +137,9 @@ class Glm5Next(WithinMultimodal, HyperConnected, IndexedGlm):
         yield from _with_roles(super().layer_rules(layer))
 
     def attention(self, layer: int) -> Rules:
-        return (
-            under("", "self_attn.", self._delta_attention())
-            if self.linear[layer]
-            else super().attention(layer)
-        )
+        if self.linear[layer]:
+            return under("", "self_attn.", self._delta_attention())
+        return super().attention(layer)
 
     def _delta_attention(self) -> Rules:
         width, heads, head, kernel = (self.sizes[key] for key in (WIDTH, HEADS, _KDA_HEAD, SSM_KERNEL))

@@ -49,7 +49,8 @@ class IndexedGlm(LatentGlm):
         super().read_config(config, shapes)
         layers, pattern = self.ordinary_layers(), config.get(_PATTERN)
         spelled = Settings({_PATTERN: list(pattern) if isinstance(pattern, str) else pattern})
-        period, offset = config.count(_PERIOD, 1), 0 if config.get(_OFFSET) == 0 else config.count(_OFFSET, 2)
+        period = config.count(_PERIOD, 1)
+        offset = 0 if config.get(_OFFSET) == 0 else config.count(_OFFSET, 2)
         self.indexed = (
             config.layer_kinds(_TYPES, layers, _HAS_INDEXER)
             or spelled.layer_kinds(_PATTERN, layers, _HAS_INDEXER)

@@ -1,4 +1,4 @@
-"""Guessing roles from the usual names of a decoder's tensors, where no config tells the architecture."""
+"""Guesses roles from the usual names of a decoder's tensors, where no config tells the architecture."""
 
 import re
 from collections.abc import Mapping

@@ -42,7 +42,7 @@ _KINDS = {bool: Kind.BOOL, int: Kind.U32, float: Kind.F32, str: Kind.STRING}
 
 
 class Setting(NamedTuple):
-    """A key's name and type in config.json. A number must be positive, but if optional may be absent or 0."""
+    """A key's name and type in config.json. A number must be positive, or else absent or 0 if `optional`."""
 
     name: str
     kind: type = int  # or float, or bool

@@ -11,5 +11,5 @@ class KimiK2(DeepSeekV3):
     outer_defaults = {"tie_word_embeddings": True}
 
     def short_name(self, name: str) -> str:
-        """transformers saves the language model's layers under the name that the vision encoder's have."""
+        """Also accept `blocks.` for `layers.`, which is how transformers saves the language model."""
         return re.sub(r"^blocks\.", "layers.", super().short_name(name))

@@ -47,10 +47,8 @@ class Lfm2Vision(Siglip):
         yield from under("mm.", "multi_modal_projector.", self._projection())
 
     def _projection(self) -> Rules:
-        joined, inner = (
-            self.sizes[WIDTH] * self.sizes[POOL_SIZE] ** 2,
-            self.outer.count("projector_hidden_size", 2560),
-        )
+        joined = self.sizes[WIDTH] * self.sizes[POOL_SIZE] ** 2
+        inner = self.outer.count("projector_hidden_size", 2560)
         if self.outer.flag("projector_use_layernorm", default=True):
             yield weight("input_norm", "layer_norm", (joined,), bias="always")
         yield weight("1", "linear_1", (inner, joined), bias="always")

@@ -40,12 +40,12 @@ class Mistral4(DeepSeek):
     tokenizer = TokenizerTraits()
 
     def routed_experts(self, count: int, inner: int, width: int) -> OneOf:
-        """transformers loads this family's experts only as stacks."""
+        """Accept only stacked experts, since transformers loads no others in this family."""
         _, *stacked = super().routed_experts(count, inner, width).ways
         return OneOf(*stacked)
 
     def rope_keys(self, config: Settings) -> Keys:
-        """Here `partial_rotary_factor` only repeats which share of a whole head `qk_rope_head_dim` is."""
+        """Return RoPE's keys. Here `partial_rotary_factor` must equal `qk_rope_head_dim` / the head size."""
         rope = rope_settings(with_usual_rope(config, _USUAL_ROPE))
         head = self.rotated() + config.count("qk_nope_head_dim")
         if rope.get(_SHARE) is not None and int(head * rope.number(_SHARE)) != self.rotated():

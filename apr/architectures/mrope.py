@@ -13,7 +13,7 @@ SECTIONS = "rope.dimension_sections"
 _NEGLIGIBLE = 1e-5  # radians for each position, of which an image has some hundreds along a side
 
 
-def turns(pairs: int) -> list[int]:
+def interleaved_counts(pairs: int) -> list[int]:
     """Return how many frequencies each axis gets, if the three take turns through all `pairs` of them."""
     return [len(range(axis, pairs, 3)) for axis in range(3)]
 
@@ -32,4 +32,4 @@ def checked_sections(sections: Any, pairs: int, base: float) -> list[int]:
         raise refusal(
             "mrope_section", counts, f"needs the three to take turns through all {pairs} frequencies"
         )
-    return list(map(max, counts, turns(pairs)))
+    return list(map(max, counts, interleaved_counts(pairs)))

@@ -79,7 +79,7 @@ class MuseGlimmer(WithinMultimodal, Windowed, SandwichNorms):
         yield weight("attn_gate", "self_attn.gate_proj", (queries, self.sizes[WIDTH]))
 
     def vector_lengths(self) -> dict[str, int]:
-        """The norms of Q and K have no weights. llama.cpp needs some, which then hold the queries' scale."""
+        """List weights for the norms of Q and K. Only llama.cpp has them; they hold the queries' scale."""
         layers = range(self.sizes[LAYERS])
         return {_head_norm(layer, part): self.sizes[HEAD] for layer in layers for part in "qk"}
 

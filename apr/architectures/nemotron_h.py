@@ -180,10 +180,8 @@ class NemotronH(Decoder):
         if latent := self.sizes[_LATENT]:  # The routed experts then work on shorter vectors.
             yield weight("ffn_latent_down", "fc1_latent_proj", (latent, width))
             yield weight("ffn_latent_up", "fc2_latent_proj", (width, latent))
-        for part, shape in (
-            ("up", (count, inner, latent or width)),
-            ("down", (count, latent or width, inner)),
-        ):
+        size = latent or width
+        for part, shape in (("up", (count, inner, size)), ("down", (count, size, inner))):
             apart = weight(f"ffn_{part}_exps", f"experts.{{}}.{part}_proj", shape, Stack(count))
             yield OneOf([apart], [tensor(apart.gguf, f"experts.{part}_proj", shape)])
 

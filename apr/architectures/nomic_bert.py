@@ -78,9 +78,7 @@ class NomicBert(Encoder):
 
     def keys(self, config: Settings, files: Files) -> dict[str, Any]:
         rope, head = rope_settings(config), self.sizes[WIDTH] // self.sizes[HEADS]
-        if (
-            rope.get("rope_type") == "dynamic"
-        ):  # That scales only the texts which are longer than the context.
+        if rope.get("rope_type") == "dynamic":  # It scales only texts that are longer than the context.
             config = Settings({"rope_parameters": rope.values | {"rope_type": "default"}})
         plain = Support(("default",), (), has_divisors=False)
         keys = super().keys(config, files) | {HEAD: head, VALUE_HEAD: head}

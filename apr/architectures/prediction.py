@@ -10,9 +10,8 @@ class PredictionLayout(NamedTuple):
     block: str  # the start of the block's names
     embedding_norm: str
     hidden_norm: str
-    projections: tuple[
-        str, ...
-    ]  # one for both inputs, or one for the embedding and one for each hidden stream
+    # There is one for both inputs, or else one for the embedding and one that the hidden streams share.
+    projections: tuple[str, ...]
 
 
 def prediction_layout(names: Collection[str], depth: int) -> PredictionLayout | None:

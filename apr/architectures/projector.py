@@ -26,7 +26,7 @@ _PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 
 
 class Projector(Architecture):
-    """A projector's settings are those of `vision_config`, and `outer` has the rest of config.json."""
+    """A vision projector. Its settings are those of `vision_config`, and `outer` has all of config.json."""
 
     name = "clip"  # for every kind of projector
     settings: ClassVar[Mapping[str, Setting]] = {

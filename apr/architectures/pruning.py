@@ -1,4 +1,4 @@
-"""Removing layers from a GGUF model, so that llama.cpp runs each of the others as before.
+"""Removes layers from a GGUF model, so that llama.cpp runs each of the others as before.
 
 llama.cpp derives some settings from a layer's index or from the number of layers. If a key can override such
 a setting, apr writes that key, and otherwise it refuses to prune. It also refuses unlisted architectures.
@@ -38,7 +38,7 @@ _LISTS = (
     *("attention.rope_pattern", "swiglu_clamp_exp", "swiglu_clamp_shexp"),
     *("xielu.alpha_n", "xielu.alpha_p", "xielu.beta", "xielu.eps"),
 )
-# These tie layers to a projector, to a head or to the names of tensors.
+# These keys tie layers to a projector, to a head or to the names of tensors.
 _TIES = ("deepstack_mapping", "decision.block_count", "prism.hadamard.version", "general.tensor_extra.name")
 # Gemma 4's tensors that have a part for each layer, and the axis along which those lie.
 _PER_LAYER_INPUTS = {"per_layer_token_embd.weight": 1, "per_layer_model_proj.weight": 0}

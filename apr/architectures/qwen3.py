@@ -32,7 +32,7 @@ _PROMPT = (
 
 
 class Qwen3(Qwen):
-    """As a reranker, llama.cpp scores a pair by the first output of a softmax over the classifier's rows."""
+    """If it is a reranker, llama.cpp's score is the first value of a softmax over the classifier's rows."""
 
     name = model_type = "qwen3"
     classes = ("Qwen3ForCausalLM", "Qwen3Model", _CLASSIFIER)

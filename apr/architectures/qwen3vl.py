@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from apr.architectures import experts
 from apr.architectures.decoder import Decoder
 from apr.architectures.keys import EXPERT_INNER, EXPERTS, WIDTH, per_layer
-from apr.architectures.mrope import SECTIONS, checked_sections, turns
+from apr.architectures.mrope import SECTIONS, checked_sections, interleaved_counts
 from apr.architectures.qwen3moe import Qwen3Mixture
 from apr.architectures.rope import rope_settings
 from apr.architectures.rule import OneOf, Rule
@@ -43,7 +43,7 @@ class Qwen3VlLike(Decoder):
         layers = Settings(self.outer.section("vision_config")).get(DEEPSTACK, USUAL_DEEPSTACK)
         if not isinstance(layers, list):
             raise FormatError(f"{CONFIG}: {DEEPSTACK!r} must be a list, found {layers!r:.60}")
-        return keys | {SECTIONS: [*turns(pairs), 0], "n_deepstack_layers": len(layers)}
+        return keys | {SECTIONS: [*interleaved_counts(pairs), 0], "n_deepstack_layers": len(layers)}
 
     def rope_config(self, keys: Keys) -> dict[str, Any]:
         config = super().rope_config(keys)

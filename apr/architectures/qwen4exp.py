@@ -78,7 +78,7 @@ class Qwen4Exp(DeltaNetMixture, Qwen35):
     def read_config(self, config: Settings, shapes: Mapping[str, tuple[int, ...]]) -> None:
         super().read_config(config, shapes)
         self.block = config.count("indexer_compress_ratio")
-        own = self.outer.section("text_config") or config.values  # The outer config may name other ends.
+        own = self.outer.section("text_config") or config.values  # The outer eos_token_id may differ.
         self.table = NgramTable.of_config(config, own.get("eos_token_id"), shapes)
         if self.table and config.get("ple_embed_dim", self.sizes[WIDTH]) != self.sizes[WIDTH]:
             raise refusal("ple_embed_dim", config.get("ple_embed_dim"), "needs it to equal 'hidden_size'")

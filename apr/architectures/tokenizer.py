@@ -1,4 +1,4 @@
-"""Exporting a model's tokenizer, with what its family says about it."""
+"""Exports a model's tokenizer, with what its family says about it."""
 
 from typing import Any
 

@@ -13,7 +13,7 @@ from apr.tensors.source import Tensor
 
 
 class WithinMultimodal(Decoder):
-    """Its GGUF file comes back as the multimodal model, with a vision tower that is a few zeros."""
+    """A decoder that is restored from GGUF as its multimodal model, with a vision tower of a few zeros."""
 
     outer_type: ClassVar[str]  # the multimodal model's `model_type`
     empty_tower: ClassVar[Mapping[str, Any]]  # the outer config's settings for a tower with no layers

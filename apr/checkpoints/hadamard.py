@@ -1,4 +1,4 @@
-"""Folding QuaRot's online Hadamard transform into the weight that follows it (Ashkboos et al., 2024).
+"""Folds QuaRot's online Hadamard transform into the weight that follows it (Ashkboos et al., 2024).
 
 GPTQModel multiplies such a weight's n inputs by T = kron(H, S) / sqrt(n), where H is a Hadamard matrix of
 order K from a fixed list, and S is Sylvester's of order n / K. So the plain weight is W T.

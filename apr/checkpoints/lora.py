@@ -1,4 +1,4 @@
-"""Merging LoRA adapters (Hu et al., 2021) into a model that has Hugging Face's names and plain weights.
+"""Merges LoRA adapters (Hu et al., 2021) into a model that has Hugging Face's names and plain weights.
 
 First the tensors that the adapters hold whole replace the base's. Then each adapter's steps apply, in order.
 """
@@ -52,9 +52,8 @@ def merge(source: Source, adapters: Sequence[Adapter]) -> Source:
 
     lacks_tokens = has_vocabulary(source.files) and not any(has_vocabulary(a.source.files) for a in adapters)
     settings = _vocabulary_setting(base, shapes, may_grow=not lacks_tokens)
-    stays_tied = bool(embedding) and same(
-        *((whole.get(name, base[name]), *steps[name]) for name in (embedding, output))
-    )
+    inputs = ((whole.get(name, base[name]), *steps[name]) for name in (embedding, output))
+    stays_tied = bool(embedding) and same(*inputs)  # Both start from equal values and take equal steps.
     changed = [
         name for name in base if (name in whole or steps[name]) and not (stays_tied and name == output)
     ]

@@ -130,8 +130,8 @@ OPTIONS = Options(
     harmless={
         *("inference_mode", "task_type", "runtime_config", "megatron_config", "megatron_core"),
         *("bias", "layers_pattern", "modules_to_tie", "target_modules_to_tie"),  # The tensors show these.
-        *("lora_dropout", "velora_config", "unsloth_training_method"),  # These matter only in training,
-        # and these only with a setting that is followed or refused.
+        *("lora_dropout", "velora_config", "unsloth_training_method"),  # These matter only in training.
+        # These matter only with a setting that is followed or refused.
         *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
         "qalora_group_size",
     },

@@ -46,7 +46,7 @@ def templates(files: Mapping[str, Data]) -> set[str]:
 
 
 def with_tokenizer(base: Mapping[str, Data], adapter: Mapping[str, Data]) -> dict[str, Data]:
-    """Replace the base's tokenizer files by the adapter's. Its chat template stays if no other comes."""
+    """Replace the base's tokenizer by the adapter's, but keep its chat template if the adapter has none."""
     stale = _matching(base, _TOKENIZER) if has_vocabulary(adapter) else {}
     files = tokenizer_files(adapter)
     if _matching(adapter, _TEMPLATES) or _template_in_config(adapter):

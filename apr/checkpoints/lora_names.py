@@ -1,4 +1,4 @@
-"""Finding the base's tensor for a name in an adapter.
+"""Finds the base's tensor for a name in an adapter.
 
 peft names a module as transformers holds it in memory, which is not always how the checkpoint stores it.
 """

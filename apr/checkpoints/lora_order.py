@@ -1,4 +1,4 @@
-"""Telling from trained factors in which order an adapter holds its experts' columns of B.
+"""Infers from an adapter's trained factors whether the columns of B are grouped by expert or interleaved.
 
 An expert's columns all start at zero and follow the gradients of the same tokens, so they point in related
 directions. Those of different experts hardly do.

@@ -1,4 +1,4 @@
-"""Working out what each module of an adapter does to which tensor of the base, with every shape checked."""
+"""Turns each module of an adapter into steps on the base's tensors, and checks every shape."""
 
 import re
 import struct
@@ -89,7 +89,7 @@ class _Placer:
             raise FormatError(f"{tensor.origins[0]!r} does not go with it, under this {ADAPTER_CONFIG}")
 
     def _check_chosen(self, module: str) -> None:
-        """Raise if the config leaves the module out. A tied output follows its embedding, so it may."""
+        """Raise if the config leaves the module out. An output may be, since it can follow its embedding."""
         name = f"{module}.weight"
         if is_output(name) or self._config.targets_parameter(name):
             return
@@ -202,8 +202,9 @@ class _Placer:
 
     def _expert(self, key: str, index: int, a: Tensor, b: Tensor, scale: float, flip: bool) -> Placed:
         """Yield one expert's update, in whichever form the base stores its experts."""
-        if name := self._names.find(key) or self._names.find(f"{key}.weight"):
-            update = _update(a, b, scale, flip == bool(self._names.find(key)))
+        as_parameter = self._names.find(key)
+        if name := as_parameter or self._names.find(f"{key}.weight"):  # The second is stored transposed.
+            update = _update(a, b, scale, flip if as_parameter else not flip)
             yield name, update._replace(first_row=index * update.left.shape[0])
             return
         module, _, ending = key.rpartition(".")

@@ -1,4 +1,4 @@
-"""Giving a model that MLX saved the names, shapes and values that it has in transformers."""
+"""Gives a model that MLX saved the names, shapes and values that it has in transformers."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Decoding NVFP4: weight = four-bit float * an FP8 scale for each 16 * a scale for the whole tensor."""
+"""Decodes NVFP4: weight = four-bit float * an FP8 scale for each 16 * a scale for the whole tensor."""
 
 from array import array
 

@@ -1,4 +1,4 @@
-"""Recognising checkpoints that another tool has quantized, and checking the options in that tool's config."""
+"""Recognises checkpoints that another tool has quantized, and checks the options in that tool's config."""
 
 import re
 from collections.abc import Iterator, Mapping, Set

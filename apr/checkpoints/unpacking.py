@@ -1,4 +1,4 @@
-"""Replacing a scheme's tensors by the weights that they encode, with no tensor left over or lost."""
+"""Replaces a scheme's tensors by the weights that they encode, with no tensor left over or lost."""
 
 import re
 from collections.abc import Container, Mapping, Sequence
@@ -51,7 +51,7 @@ _SCALED_WEIGHTS = re.compile(r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|d
 def scheme_name(scheme: Scheme) -> str:
     if scheme.method not in _READERS:
         return scheme.method
-    settings = scheme.settings  # One of bitsandbytes' 8 bits names a type of 4 bits too.
+    settings = scheme.settings  # An 8-bit config of bitsandbytes has an unused bnb_4bit_quant_type too.
     form = "int8" if settings.get("load_in_8bit") else settings.get("bnb_4bit_quant_type")
     form = settings.get("quant_algo") or form
     return str(_reader(scheme).NAME) + (f" {str(form).upper():.40}" if form else "")

@@ -1,4 +1,4 @@
-"""Removing what the wrappers of training add to a model's names: torch.compile, DDP, FSDP and peft."""
+"""Removes what the wrappers of training add to a model's names: torch.compile, DDP, FSDP and peft."""
 
 import re
 from collections.abc import Collection

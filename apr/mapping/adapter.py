@@ -56,7 +56,6 @@ def adapter_to_gguf(adapter: Adapter, base: Source, dtype: str) -> Source:
             raise UnsupportedError(f"it has neither a {CONFIG} nor the keys of a GGUF model")
         base_config = Files(restored.files).json(CONFIG, dict[str, Any])
         architecture, settings = _architecture(base_config)
-    tied = isinstance(architecture, Decoder) and settings.get("tie_word_embeddings")
     # Some weights can be stored joined or apart. A GGUF base shows which, or apr's default applies.
     is_gguf = base.naming is Naming.GGUF
     rules = list(chosen(architecture.rules(), lambda rule: not is_gguf or rule.gguf in base.tensors))
@@ -68,8 +67,9 @@ def adapter_to_gguf(adapter: Adapter, base: Source, dtype: str) -> Source:
     _check_whole(adapter, restored, shapes)
     notes: list[str] = []
     steps = steps_of(adapter, shapes, base_config.get("model_type"), notes)
-    # Adapted output weights need a tensor of their own, and so do the embeddings that they would share.
-    shared = (EMBEDDING, OUTPUT) if tied and not getattr(architecture, "needs_output", False) else ()
+    # Where one GGUF tensor is both the embeddings and the output layer, neither can have its own update.
+    may_share = isinstance(architecture, Decoder) and not architecture.needs_output
+    shared = (EMBEDDING, OUTPUT) if may_share and settings.get("tie_word_embeddings") else ()
     ignored = _IGNORED, re.compile(architecture.ignores_adapters)
 
     alpha, tensors = adapter.config.lora_alpha or 1.0, {}

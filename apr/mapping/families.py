@@ -1,4 +1,4 @@
-"""Finding a model's family, from its config.json or from its GGUF keys."""
+"""Finds a model's family, from its config.json or from its GGUF keys."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -62,9 +62,9 @@ def projector_of_config(config: Mapping[str, Any]) -> tuple[Projector, Settings]
 
 
 def restorer(family: Family) -> type[Decoder] | None:
-    """Return the family's class if it restores GGUF files, as that of an encoder does not."""
+    """Return the family's class if it can restore GGUF files, or None, as for an encoder."""
     architecture = family.load()
-    return architecture if issubclass(architecture, Decoder) and architecture.comes_back else None
+    return architecture if issubclass(architecture, Decoder) and architecture.restorable else None
 
 
 def family_of_keys(name: str, keys: Keys) -> Decoder:

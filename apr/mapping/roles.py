@@ -1,4 +1,4 @@
-"""Giving each tensor its role and layer, and the source its hyperparameters."""
+"""Gives each tensor its role and layer, and the source its hyperparameters."""
 
 import math
 import re

@@ -72,6 +72,7 @@ def to_gguf(
     Of several ways to store some weights, it takes the one whose GGUF names are in `like`, or else the first.
     """
     tensors = _without_left_out(tensors, architecture)
+    _check_types(tensors, architecture)
 
     def is_present(rule: Rule) -> bool:
         return next(rule.source_names()) in tensors and (like is None or rule.gguf in like)
@@ -174,13 +175,17 @@ def _decoder(place: str, decoded: set[str], *, allowed: bool = True) -> Decode:
 
 
 def _without_left_out(tensors: Tensors, architecture: Architecture) -> Tensors:
-    """Drop the tensors that GGUF has no use for. Raise if llama.cpp cannot run the type of another."""
+    """Drop the tensors that GGUF has no use for, with a note for each kind."""
     for pattern, description in architecture.left_out().items():
         if names := dict.fromkeys(filter(re.compile(pattern).fullmatch, tensors)):
             example = tensors[next(iter(names))].origins[0]
             count = f"{len(names):,} tensors" if len(names) > 1 else "1 tensor"
             architecture.notes.append(f"left out {count} {description}, such as {example!r}")
             tensors = {name: tensor for name, tensor in tensors.items() if name not in names}
+    return tensors
+
+
+def _check_types(tensors: Tensors, architecture: Architecture) -> None:
     for name, tensor in tensors.items():
         if tensor.dtype in ("I32", "I64") and name.endswith(architecture.integer_tensors):
             continue
@@ -190,7 +195,6 @@ def _without_left_out(tensors: Tensors, architecture: Architecture) -> Tensors:
                 f"tensor {tensor.origins[0]!r}: llama.cpp cannot run {tensor.dtype} weights; "
                 "use the unquantized model"
             )
-    return tensors
 
 
 def _is_added_zero_bias(name: str, tensors: Tensors) -> bool:

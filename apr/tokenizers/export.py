@@ -7,6 +7,7 @@ exceptions are a few limits of llama.cpp that published models run into and no f
 from collections.abc import Callable
 
 from apr.errors import FormatError, UnsupportedError
+from apr.formats.huggingface.pipeline import TO_APR
 from apr.metadata.gguf_values import Keys, Kind, typed
 from apr.tokenizers import byte_level, sentencepiece, unigram, wordpiece
 from apr.tokenizers.added import check_matching
@@ -36,7 +37,7 @@ def export_tokenizer(folder: TokenizerFiles) -> Keys:
     if folder.lowers_case and vocabulary.kind != "bert":
         raise UnsupportedError(
             "sentence-transformers lowers the case of its texts (do_lower_case), which llama.cpp does only "
-            "for WordPiece. Convert it to .apr instead"
+            f"for WordPiece. {TO_APR}"
         )
     if len(set(vocabulary.tokens)) < folder.rows:
         numbered(vocabulary.tokens)  # This raises an error that names the repeated token.

@@ -21,7 +21,7 @@ from apr.tokenizers.reading import (
 )
 from apr.tokenizers.special import ID_KEYS
 from apr.tokenizers.templates import CHAT_TEMPLATE
-from apr.tokenizers.vocabulary import PREFIX, listed
+from apr.tokenizers.vocabulary import PREFIX
 
 RERANK_TEMPLATE = f"{CHAT_TEMPLATE}.rerank"
 OWN_TEMPLATE = "Put its prompt, with {query} and {document} in it, in additional_chat_templates/rerank.jinja"
@@ -83,7 +83,7 @@ def check_joining(files: Files, keys: Keys) -> None:
 
 def token_ids(keys: Keys, texts: list[str]) -> list[int]:
     """Return the ids of the tokens that a reranker answers with."""
-    tokens = listed({"tokens": keys[f"{PREFIX}tokens"]}, "tokens", str)
+    tokens = lookup(keys, f"{PREFIX}tokens", list)
     if lacking := [text for text in texts if text not in tokens]:
         raise UnsupportedError(f"it is a reranker that answers {lacking[0]!r}, but it has no such token")
     return list(map(tokens.index, texts))

@@ -195,7 +195,7 @@ def _why_scores_fail(
 
 def _write_scores(vocabulary: GgufVocabulary, scores: list[float], scheme: str) -> None:
     for number, token in vocabulary.added.items():
-        # Gemma's runs of spaces. llama.cpp prints such a token as it is spelled.
+        # Gemma's tokens for runs of spaces need real spaces, since llama.cpp prints them as they are spelled.
         is_spaces = set(token.content) == {SPACE} and scheme == NEVER
         if is_spaces and vocabulary.types[number] == TokenType.USER_DEFINED:
             vocabulary.tokens[number] = " " * len(token.content)

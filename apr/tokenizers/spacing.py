@@ -63,7 +63,7 @@ def read_steps(folder: TokenizerFiles, vocabulary: GgufVocabulary) -> tuple[str,
             scheme = own if scheme == NEVER else scheme
             escaped, splits_words = True, bool(step.get("split", True))
         elif not (escaped and has(step, type="Split", pattern={"String": " "}) and not step.get("invert")):
-            refuse("pre-tokenizer", step)  # Gemma splits at spaces when none is left.
+            refuse("pre-tokenizer", step)  # Gemma's Split is allowed: by then no space is left to split at.
     if not escaped or (doubles_space and scheme != ALWAYS):
         refuse("way of spelling spaces", [*folder.normalizers, *folder.pre_tokenizers])
     return (EVEN_BEFORE_A_SPACE if doubles_space else scheme), splits_words

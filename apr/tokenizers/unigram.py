@@ -101,9 +101,9 @@ def _read_steps(folder: TokenizerFiles) -> bytes:
             refuse("normalizer", step)
     *others, last = folder.pre_tokenizers or [{}]
     adds_space = last.get("prepend_scheme", "always") == "always" and last.get("add_prefix_space", True)
-    if not (has(last, type="Metaspace", replacement=SPACE) and adds_space and (squeezes or others)) or any(
-        not has(step, type="WhitespaceSplit") for step in others
-    ):
+    only_whitespace = all(has(step, type="WhitespaceSplit") for step in others)
+    is_metaspace = has(last, type="Metaspace", replacement=SPACE)
+    if not (is_metaspace and adds_space and only_whitespace and (squeezes or others)):
         refuse("pre-tokenizer", folder.pre_tokenizers)
     return character_map
 
