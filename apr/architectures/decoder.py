@@ -39,7 +39,7 @@ _OTHER_MODALITIES = r"(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|(mm|
 
 
 class ResidualStream(NamedTuple):
-    """A family's residual stream: each writer's product is multiplied by `scale` and added to it."""
+    """Each of the `writers` adds its output to the residual stream: stream += scale * output."""
 
     writers: Mapping[str, str]
     scale: float = 1.0
@@ -77,12 +77,13 @@ class Decoder(Architecture):
     rope_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
     yarn_settings: ClassVar[tuple[str, ...]] = ()  # the settings of YaRN's ramp that llama.cpp has keys for
     may_rank: ClassVar[bool] = False  # whether llama.cpp can run it as a reranker
-    comes_back: ClassVar[bool] = True  # whether its GGUF files can be restored as a Hugging Face model
+    restorable: ClassVar[bool] = True  # whether its GGUF files can be restored as a Hugging Face model
     needs_output: ClassVar[bool] = False  # whether tied embeddings must be written a second time
+    loads_output: ClassVar[bool] = True  # whether llama.cpp can run it with an output layer of its own
     permutes_heads: ClassVar[bool] = False  # whether GGUF interleaves the halves of each head of Q and K
     norms_add_one: ClassVar[bool] = False  # whether transformers' norms multiply by 1 + weight
     head_norms: ClassVar[bool] = False  # whether each head of Q and K has a norm
-    heads_fill_width: ClassVar[bool] = False  # whether they must, since llama.cpp reads no head size
+    heads_fill_width: ClassVar[bool] = False  # whether llama.cpp takes width / heads as the head size
     ffn_norm: ClassVar[str] = "ffn_norm"  # GGUF's name for the norm before the feed-forward network
     qkv_bias: Bias = "never"
     output_bias: Bias = "never"
@@ -269,6 +270,20 @@ class Decoder(Architecture):
     def rope_config(self, keys: Keys) -> dict[str, Any]:
         rope = Rope(keys, self.vectors.get(DIVISORS, []))
         return restore_rope(rope, self.rope_support(), self.rotated(), self.sizes[CONTEXT])
+
+
+class SandwichNorms(Decoder):
+    """A decoder with a norm before and after each block, as in Gemma 2."""
+
+    residual_writers: ClassVar[Mapping[str, str]] = {}
+
+    def layer_rules(self, layer: int) -> Rules:
+        yield self.norm("attn_norm", "input_layernorm")
+        yield from self.attention(layer)
+        yield self.norm("post_attention_norm", "post_attention_layernorm")
+        yield self.norm("ffn_norm", "pre_feedforward_layernorm")
+        yield from self.feed_forward(layer)
+        yield self.norm("post_ffw_norm", "post_feedforward_layernorm")
 
 
 def window_of(config: Settings) -> int | None:

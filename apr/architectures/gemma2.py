@@ -4,9 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from apr.architectures.base import refusal
-from apr.architectures.decoder import EMBEDDING, OUTPUT, Decoder
+from apr.architectures.decoder import EMBEDDING, OUTPUT, Decoder, SandwichNorms
 from apr.architectures.keys import HEAD, HEADS, LAYERS, WIDTH, WINDOW, Setting, as_key
-from apr.architectures.rule import Rules
 from apr.architectures.windows import Windowed
 from apr.errors import UnsupportedError
 from apr.formats.huggingface.config import Files, Settings
@@ -19,7 +18,7 @@ _USUAL_CAPS = {SOFTCAP: 30.0, ATTENTION_SOFTCAP: 50.0}  # in llama.cpp and in tr
 _USUAL_WINDOW = 4096
 
 
-class Gemma(Windowed):
+class Gemma(Windowed, SandwichNorms):
     """What Gemma 2 and Gemma 3 have in common."""
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -38,16 +37,7 @@ class Gemma(Windowed):
         "use_bidirectional_attention": (False,),
     }
     norms_add_one = True
-    residual_writers = {}  # A norm follows each branch.
     layers_of_27b: ClassVar[int]
-
-    def layer_rules(self, layer: int) -> Rules:
-        yield self.norm("attn_norm", "input_layernorm")
-        yield from self.attention(layer)
-        yield self.norm("post_attention_norm", "post_attention_layernorm")
-        yield self.norm("ffn_norm", "pre_feedforward_layernorm")
-        yield from self.feed_forward(layer)
-        yield self.norm("post_ffw_norm", "post_feedforward_layernorm")
 
     def query_scale(self) -> int:
         """Return the scale that llama.cpp uses. No key holds it: it tells the 27B model by its depth."""
@@ -69,6 +59,7 @@ class Gemma2(Gemma):
     settings = {**Decoder.settings, **{cap: Setting(cap, float) for cap in _USUAL_CAPS}}
     defaults = {**Gemma.defaults, **_USUAL_CAPS, "max_position_embeddings": 8192}
     layers_of_27b = 46
+    loads_output = False
 
     def check_fixed(self, config: Settings) -> None:
         super().check_fixed(config)
@@ -81,7 +72,8 @@ class Gemma2(Gemma):
 
     def finish(self, source: Source, files: Files, keys: Keys, tensors: dict[str, Tensor]) -> None:
         """Drop an output layer that repeats the embeddings, as some fine-tunes have. Refuse any other."""
-        if OUTPUT in tensors and not _is_copy(tensors.pop(OUTPUT), tensors[EMBEDDING]):
+        output, embedding = tensors.pop(OUTPUT, None), tensors[EMBEDDING]
+        if output and not (output.dtype == embedding.dtype and output.data.same_bytes(embedding.data)):
             raise UnsupportedError(
                 "its 'lm_head.weight' differs from its embeddings, and llama.cpp runs a gemma2 model only "
                 "with the two tied"
@@ -90,11 +82,3 @@ class Gemma2(Gemma):
     def read_keys(self, keys: Keys, shown: Mapping[str, int]) -> None:
         usual = {key: as_key(value) for key, value in (_USUAL_CAPS | {WINDOW: _USUAL_WINDOW}).items()}
         super().read_keys(usual | keys, shown)
-
-
-def _is_copy(first: Tensor, second: Tensor) -> bool:
-    def same(start: int, stop: int) -> bool:
-        with first.data.borrow(start, stop) as one, second.data.borrow(start, stop) as other:
-            return bytes(one) == bytes(other)
-
-    return first.dtype == second.dtype and all(same(*piece) for piece in first.data.pieces())
