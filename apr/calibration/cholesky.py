@@ -9,7 +9,7 @@ import torch
 from apr.runner.products import Precision, add_product, linear
 
 _PANEL = 256
-_SOLVED = 64
+_DIRECT_SIZE = 64  # A triangle up to this size is inverted by torch alone.
 
 
 def cholesky_(H: torch.Tensor) -> torch.Tensor:
@@ -39,7 +39,7 @@ def cholesky_solve_(B: torch.Tensor, L: torch.Tensor) -> torch.Tensor:
 
 def triangular_inverse(lower: torch.Tensor) -> torch.Tensor:
     """Invert a lower triangular matrix by halves, since torch's products are much faster than its solver."""
-    if len(lower) <= _SOLVED or not lower.is_cpu:
+    if len(lower) <= _DIRECT_SIZE or not lower.is_cpu:
         return torch.linalg.solve_triangular(lower, torch.eye(len(lower), device=lower.device), upper=False)
     half = len(lower) // 2
     first, second = triangular_inverse(lower[:half, :half]), triangular_inverse(lower[half:, half:])

@@ -27,7 +27,8 @@ def clipped(
     groups, weights = block.unflatten(1, (-1, length)), importance.view(-1, length)
     peaks, places = groups.abs().max(-1, keepdim=True)
     best, least = groups, torch.full_like(peaks, torch.inf)
-    for share in _FOR_FOUR_BITS if dtype.nbytes([256]) > 128 else _FOR_TWO_BITS:
+    has_four_bits = 8 * dtype.block_bytes >= 4 * dtype.block_length
+    for share in _FOR_FOUR_BITS if has_four_bits else _FOR_TWO_BITS:
         trial = groups.clamp(-share * peaks, share * peaks).scatter_(
             -1, places, share * groups.gather(-1, places)
         )

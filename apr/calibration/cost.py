@@ -48,7 +48,8 @@ class Cost:
 
     def __init__(self, model: CalibrationModel, files: int, *, measuring: bool) -> None:
         self._model, self._files = model, files
-        runner, (count, self._length) = model.runner, model.text.shape
+        runner = model.runner
+        count, self._length = model.text.shape
         self._vocabulary, self._width = 0 if runner.pooling else runner.vocabulary_size, runner.width
         self._layers = [list(self._groups(matrices)) for matrices in runner.outlines]
         self._tokens: int = count * self._length

@@ -34,7 +34,7 @@ from apr.runner.products import Precision, add_product, linear
 
 _DAMP_PER_COLUMN = 0.5  # times columns / tokens, which is how noisy the measured correlations are
 _DRIFT_SHARE = 0.75  # how much of the least-squares correction is applied
-_MIRRORED = 256  # rows of H that are mirrored or reordered at once, which stay in the cache
+_ROWS_AT_ONCE = 256  # rows of H that are mirrored or reordered at once, which stay in the cache
 _NESTED_RUNS = (32, 16, 8, 4, 1)  # the lengths of the kernels' groups and codewords
 
 
@@ -114,8 +114,8 @@ class Hessian:
     def symmetric(self) -> torch.Tensor:
         """H, once all tokens are in, with its lower triangle filled in."""
         check_finite(self.H, "the input of a matrix")
-        for first in range(0, len(self.H), _MIRRORED):
-            own, later = slice(first, first + _MIRRORED), slice(first + _MIRRORED, None)
+        for first in range(0, len(self.H), _ROWS_AT_ONCE):
+            own, later = slice(first, first + _ROWS_AT_ONCE), slice(first + _ROWS_AT_ONCE, None)
             self.H[own, own] = self.H[own, own].triu() + self.H[own, own].triu(1).T
             self.H[later, own] = self.H[own, later].T
         return self.H
@@ -145,13 +145,13 @@ class Hessian:
 
 def _reordered(H: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
     result = H.new_empty(len(order), len(order))
-    for rows, out in zip(order.split(_MIRRORED), result.split(_MIRRORED), strict=True):
+    for rows, out in zip(order.split(_ROWS_AT_ONCE), result.split(_ROWS_AT_ONCE), strict=True):
         torch.gather(H.index_select(0, rows), 1, order.expand(out.shape), out=out)
     return result
 
 
 def hessian_memory(columns: int) -> int:
-    """Return about the most bytes that a Hessian and its factors take at once."""
+    """Return about the most bytes that a Hessian and its factors take at once: 3.5 float32 matrices."""
     return 14 * columns**2
 
 
@@ -238,9 +238,8 @@ def gptq_blocks(hessian: Hessian, inputs: torch.Tensor, length: int) -> list[Gpt
         hessian = hessian.padded(padding)
     perm, R = _cholesky(hessian, inputs.to(device), length)
     # For each block in turn, the step at which each of its columns is rounded.
-    steps = (perm % length).view(-1, length).argsort() + torch.arange(0, len(perm), length, device=device)[
-        :, None
-    ]
+    firsts = torch.arange(0, len(perm), length, device=device)
+    steps = firsts[:, None] + (perm % length).view(-1, length).argsort()
     blocks = []
     for first in range(0, len(perm), length):
         own = slice(first, first + length)

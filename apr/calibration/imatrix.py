@@ -24,7 +24,7 @@ from apr.runner.matrices import Matrix, RowGroup, matrices_by_origin
 from apr.runner.model import ModelRunner
 from apr.runner.prediction import PredictingRunner
 from apr.runner.products import Precision
-from apr.runner.work import torch_threads
+from apr.runner.threads import torch_threads
 from apr.storage.output import Output
 from apr.storage.sinks import AtomicFile, Sink
 from apr.storage.watch import watching
@@ -92,11 +92,10 @@ def _sequences(
         job.steps.expect({Activity.MEASURING: 1})
         return read_for_model(runner, text, DEFAULT_TOKENS if tokens is None else tokens, plain=plain)
     mixture = Mixture(runner, (), NORMAL.tokens if tokens is None else tokens, own=True)
-    if mixture.sampler is None:
-        job.steps.expect({Activity.MEASURING: 1})
-        return mixture.sequences(())
-    job.steps.expect({Activity.SAMPLING: 1, Activity.MEASURING: 1})
-    return mixture.sequences(mixture.sampler.write(hardware, job.steps.counter(Activity.SAMPLING)))
+    sampler = mixture.sampler
+    job.steps.expect({Activity.SAMPLING: 1 if sampler else 0, Activity.MEASURING: 1})
+    samples = sampler.write(hardware, job.steps.counter(Activity.SAMPLING)) if sampler else []
+    return mixture.sequences(samples)._replace(notes=mixture.notes)
 
 
 def write_importance(

@@ -55,6 +55,9 @@ class CalibrationModel:
     It reads no weights until `load` is called. If the text has a sampler, `sequences` must be set from it.
     """
 
+    text: Mixture  # A cluster's worker has none.
+    sequences: Sequences
+
     def __init__(
         self, source: Source, stored: Source, text: Calibration | Sequences, job: Job, hardware: Hardware
     ) -> None:

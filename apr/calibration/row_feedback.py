@@ -28,7 +28,7 @@ _BLOCK = 256  # consecutive rows whose correlations count, which is enough for a
 _STEPS = 16
 _DAMP = 0.2
 _ENERGY_FLOOR = 0.25  # a share of the median's, so that a quiet row does not take all the others' errors
-_BATCHES_FOR_ONE = 8  # One batch in so many is measured.
+_BATCH_STRIDE = 8  # One batch in so many is measured.
 _MOST_BATCHES = 8
 
 
@@ -39,7 +39,7 @@ def attention_gradients(
     if not matrices:
         return {}
     generator = torch.Generator().manual_seed(layer.index)
-    measured = batches[:: max(_BATCHES_FOR_ONE, -(-len(batches) // _MOST_BATCHES))]
+    measured = batches[:: max(_BATCH_STRIDE, -(-len(batches) // _MOST_BATCHES))]
     found = [_gradients(layer, batch, matrices, generator) for batch in measured]
     return {matrix: torch.cat([each[matrix] for each in found]) for matrix in found[0]}
 
@@ -72,9 +72,9 @@ def _gradients(
 
 
 def round_with_row_feedback(
-    W: torch.Tensor, gradients: torch.Tensor, gptq: Callable[[torch.Tensor], torch.Tensor], dtype: DType
+    W: torch.Tensor, gradients: torch.Tensor, round_rows: Callable[[torch.Tensor], torch.Tensor], dtype: DType
 ) -> torch.Tensor:
-    """Return the bytes of each row of W, which `gptq` gives for some rows at a time.
+    """Return the bytes of each row of W, which `round_rows` gives for some rows at a time.
 
     `gradients` has a column for each row of W. All blocks of rows take their steps together.
     """
@@ -86,7 +86,7 @@ def round_with_row_feedback(
     for first in range(0, length, step):
         own = slice(first, first + step)
         shares = torch.linalg.solve_triangular(R[:, own, own].mT, R[:, :first, own].mT, upper=False)
-        rows = gptq((blocks[:, own] + shares @ err[:, :first]).flatten(0, 1))
+        rows = round_rows((blocks[:, own] + shares @ err[:, :first]).flatten(0, 1))
         q = decode(rows, dtype)[:, : W.shape[1]].to(W.device)
         err[:, own] = blocks[:, own] - q.unflatten(0, (count, -1))
         rounded.append(rows.unflatten(0, (count, -1)))

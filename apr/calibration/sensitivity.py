@@ -66,14 +66,7 @@ def measure_sensitivities(model: CalibrationModel, names: list[str]) -> dict[str
     if model.output.stored_name:
         found[model.output.stored_name] = output
     if name := model.embedding.stored_name:
-        pairs = zip(stream.batches, gradients, strict=True)
-        look_up = sum(
-            float((g[_HIDDEN].load().square().sum(-1) * b.hidden().square().mean(-1)).sum()) for b, g in pairs
-        )
-        # A tied embedding has the output layer's sensitivity too.
-        scale, importance, rounding, _ = found.get(name, Sensitivity(0))
-        both = None if importance is None else importance * scale / importance.mean() + look_up
-        found[name] = Sensitivity(scale + look_up, None if both is None else both / both.max(), rounding)
+        found[name] = _with_look_ups(found.get(name, Sensitivity(0)), stream, gradients)
     # An encoder's other outer tensors are small, so they count as much as the most sensitive tensor.
     most = Sensitivity(max((each.scale for each in found.values()), default=0))
     found = dict.fromkeys(model.outer_tensors.values(), most) | found
@@ -82,6 +75,19 @@ def measure_sensitivities(model: CalibrationModel, names: list[str]) -> dict[str
 
 def measured_sequences(count: int, effort: Effort) -> range:
     return range(0, count, -(-count // effort.measured))
+
+
+def _with_look_ups(as_output: Sensitivity, embedded: Stream, gradients: list[_Gradients]) -> Sensitivity:
+    """Return an embedding's sensitivity, given what it has as the output layer if it is tied to that."""
+    look_ups = sum(
+        float((gradient[_HIDDEN].load().square().sum(-1) * batch.hidden().square().mean(-1)).sum())
+        for batch, gradient in zip(embedded.batches, gradients, strict=True)
+    )
+    scale, importance, rounding, _ = as_output
+    if importance is not None:
+        importance = importance * scale / importance.mean() + look_ups
+        importance /= importance.max()
+    return Sensitivity(scale + look_ups, importance, rounding)
 
 
 def _output_gradients(model: CalibrationModel, stream: Stream) -> tuple[list[_Gradients], Sensitivity]:
@@ -133,6 +139,7 @@ class _LayerFisher:
 
     def __init__(self, layer: Layer, *, is_pooled: bool = False) -> None:
         self._layer, self._is_pooled = layer, is_pooled
+        self._passages = 0  # in the current batch
         stacks = {matrix.name: matrix for matrix in layer.matrices}
         self._hessians = {name: Hessian(matrix.inputs, matrix.view.device) for name, matrix in stacks.items()}
         self._rounding = {name: torch.zeros(matrix.inputs) for name, matrix in stacks.items()}

@@ -1,6 +1,15 @@
 """One process's share of a calibration: some of the sequences, in the original stream and in each file's.
 
 `encoder.py` calls these methods in turn, on the one share in its own process or on those of a cluster.
+Each leaves the state that the later ones need:
+
+    start
+    for each layer: open_layer, run_original
+        for each file: begin_file
+            for each group: hessian, round_group, put
+            finish_file
+        close_layer
+    for each file: last_hessian, begin_output, round_output
 """
 
 import math
@@ -81,7 +90,7 @@ class Share:
         probe = np.arange(min(_PROBE_TOKENS, self._tokens.shape[1]))[None] % self._runner.vocabulary_size
         (self._probe,) = self._runner.start(probe).batches
         self._streams = [
-            self._runner.with_tensors(tables).start(self._tokens) if tables else self._original_stream
+            self._runner.start_with(tables, self._tokens) if tables else self._original_stream
             for tables in embeddings
         ]
 
@@ -129,10 +138,8 @@ class Share:
 
     def round_group(self, group: GroupNumbers, hessian: Hessian, portion: int, portions: int) -> list[Blocks]:
         """Correct a portion of each matrix's rows for the drift, and round them."""
-        matrices, hessian = (
-            [self._layer.matrices[number] for number in group],
-            hessian.to(self._runner.device),
-        )
+        matrices = [self._layer.matrices[number] for number in group]
+        hessian = hessian.to(self._runner.device)
         if hessian.of_outputs:
             hessian.subtract_outputs(matrices[0].weight)
         correction, found = drift_correction(hessian), []

@@ -114,7 +114,7 @@ class Calibrator(ExitStack):
     def estimate(self, encoded: Source) -> Estimate:
         """Time this machine, and return what calibrating to these types would take."""
         from apr.calibration.timing import measure_rates
-        from apr.runner.work import torch_threads
+        from apr.runner.threads import torch_threads
 
         memory, types = self._memory, self._model.rounded_types(encoded.tensors)
         seconds = time.perf_counter() - self._created  # The real job also imports torch, opens and plans.
@@ -169,7 +169,7 @@ class Calibrator(ExitStack):
         if self._work is None:
             self._check(model, size)
             from apr.calibration.cost import Rates
-            from apr.runner.work import torch_threads
+            from apr.runner.threads import torch_threads
 
             request = self._request
             self.enter_context(torch_threads(request.job))

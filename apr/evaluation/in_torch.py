@@ -13,7 +13,7 @@ from apr.evaluation.running import Advance, Logits, RunningModel, Vectors, score
 from apr.evaluation.same_tokens import english_seeds
 from apr.runner.model import BATCH_TOKENS, ModelRunner
 from apr.runner.streams import Stream
-from apr.runner.work import torch_threads
+from apr.runner.threads import torch_threads
 from apr.tensors.job import Job
 from apr.tensors.source import Source
 from apr.tensors.team import Hardware

@@ -60,7 +60,7 @@ def cache_keyword(runner: ModelRunner) -> str:
     raise UnsupportedError(f"{runner.name}: apr cannot have a model of its type write a text; give it one")
 
 
-class Generator(ExitStack):
+class TokenGenerator(ExitStack):
     """A runner's model with all its layers ready, from the first `start` until it is closed.
 
     It holds up to `room` bytes of matrices in memory, or on a GPU as many as the spill has room for.

@@ -129,6 +129,22 @@ class ModelRunner:
         batches = torch.from_numpy(tokens).split(max(1, batch_tokens // tokens.shape[1]))
         return self.start_batches(map(self.pooling.passages, batches) if self.pooling else batches)
 
+    def start_with(self, tensors: Mapping[str, Tensor], tokens: NDArray[np.int64]) -> Stream:
+        """Return what `start` would, if these tensors replaced those of `source` outside the layers."""
+        other = self.with_tensors(tensors)
+        held = {  # The copy shares these with this runner. It reads all others from its own source.
+            name: value
+            for name, value in self.model.state_dict().items()
+            if name not in self._streamed.values() and tensors.keys() & self.weights.origins(name)
+        }
+        try:
+            for name in held:
+                set_tensor(self.model, name, other.weights.load(name))
+            return other.start(tokens)
+        finally:
+            for name, value in held.items():
+                set_tensor(self.model, name, value)
+
     def start_batches(self, batches: Iterable[torch.Tensor]) -> Stream:
         """Return the input of the first layer, for batches of tokens that the model reads as they are."""
         return Stream(0, [self._record(tokens.to(self.device), self.depth) for tokens in batches])

@@ -50,8 +50,10 @@ class Mixture:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """What decides the sequences, apart from the model."""
-        return self.shape, [each.tokens.tobytes() for each in self._given]
+        """What decides the sequences, apart from the model's weights and config."""
+        batches = self.sampler.batches if self.sampler else []
+        prompts = [list(prompt.tokens) for batch in batches for prompt in batch.prompts]
+        return self.shape, prompts, [each.tokens.tobytes() for each in self._given]
 
     def sequences(self, samples: Sequence[Sample]) -> Sequences:
         """Return one text after another, so that any evenly spaced subset has all of them."""

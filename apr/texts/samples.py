@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from apr.constants import GIB
-from apr.runner.generating import Generator, cache_keyword, cache_size, packed_size
+from apr.runner.generating import TokenGenerator, cache_keyword, cache_size, packed_size
 from apr.runner.model import ModelRunner
 from apr.storage.machine import memory_limit
 from apr.tensors.job import Job
@@ -170,7 +170,7 @@ class _Writer:
 
     def __init__(self, runner: ModelRunner, device: str | None, advance: Callable[[float], object]) -> None:
         self._runner, self._device, self._advance = runner, device, advance
-        self._generator = Generator(runner, _room())
+        self._generator = TokenGenerator(runner, _room())
 
     def write(self, batch: _Batch, length: int) -> _Written:
         """All rows advance together, and a row's prompt overrides its draws. So no row needs padding."""

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -81,9 +82,7 @@ def test_a_stopped_job_keeps_its_samples(model, tmp_path, batches, monkeypatch):
     apr.convert(model, tmp_path / "whole.apr", **OWN)
     written, found = batches.copy(), []
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(
-            "apr.calibration.encoder._round_layer", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt)
-        )
+        patch.setattr("apr.calibration.encoder._round_layer", Mock(side_effect=KeyboardInterrupt))
         apr.convert(model, tmp_path / "resumed.apr", **OWN)
     apr.convert(model, tmp_path / "resumed.apr", **OWN)
     assert batches == 2 * written
@@ -92,6 +91,18 @@ def test_a_stopped_job_keeps_its_samples(model, tmp_path, batches, monkeypatch):
             {key: bytes(getattr(each, "data", each)) for key, each in apr.load(tmp_path / name).items()}
         )
     assert found[0] == found[1]
+
+
+def test_a_stopped_job_writes_new_samples_for_a_new_template(llama, path, batches, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr("apr.calibration.encoder._round_layer", Mock(side_effect=KeyboardInterrupt))
+        apr.convert(llama, path, **OWN)
+    batches.clear()
+    (llama / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    )
+    apr.convert(llama, path, **OWN)
+    assert batches
 
 
 def test_the_command_mixes_texts_evenly(model, run):

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import apr
+from apr.tensors.data import in_memory
 from tests import llamacpp
 from tests.hub import MINILM, model_folder
 from tests.mapping.tiny_encoders import ENCODERS, save_tiny_encoder
@@ -42,6 +43,19 @@ def test_a_target_size_spares_the_matrix_that_does_not_matter(tmp_path, path, fa
     assert sizes[idle] < sizes[busy]
 
 
+def test_a_files_stream_starts_from_its_own_table_of_positions(torch, transformers, tmp_path):
+    folder = save_tiny_encoder(tmp_path / "model", ENCODERS["bert-mean"])
+    runner, tokens = open_runner(folder), np.arange(32)[None]
+    [(name, table)] = [pair for pair in runner.source.tensors.items() if "position_embeddings" in pair[0]]
+    zeroed = runner.start_with({name: table._replace(data=in_memory(bytes(table.data.size)))}, tokens)
+
+    embeddings = transformers.AutoModel.from_pretrained(folder).requires_grad_(False).embeddings
+    (own,) = runner.start(tokens).batches
+    torch.testing.assert_close(own.hidden(), embeddings(own.tokens))
+    embeddings.position_embeddings.weight.zero_()
+    torch.testing.assert_close(zeroed.batches[0].hidden(), embeddings(own.tokens))
+
+
 def test_pooled_inputs_give_each_passages_whole_gradient(torch):
     from apr.calibration.pooled import pooled_inputs
 
@@ -69,6 +83,7 @@ def test_an_importance_matrix_has_what_transformers_multiplies(torch, transforme
     folder = save_tiny_encoder(tmp_path / "model", ENCODERS["bert-mean"])
     output = run("imatrix", "model", "own.gguf", "--calibration-tokens", 512, "--threads", 1).output
     assert "12 tensors, measured on 512 tokens\n" in output
+    assert "512 of the tokens are from the text that ships with apr" in output
     apr.imatrix(
         folder,
         [text := llamacpp.PROSE[:9000]],

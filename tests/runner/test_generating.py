@@ -13,12 +13,12 @@ pytestmark = pytest.mark.models
 
 
 def stepped_logits(torch, folder, tokens, room):
-    from apr.runner.generating import Generator
+    from apr.runner.generating import TokenGenerator
     from apr.runner.model import ModelRunner
 
     with closing(open_source(folder, Access())) as source:
         runner = ModelRunner(source, Job(1)).load("cpu")
-        with Generator(runner, room) as generator:
+        with TokenGenerator(runner, room) as generator:
             step = generator.start(tokens.shape[1])
             logits = torch.stack([step(column) for column in tokens.T], 1)
         assert all(each.is_meta for each in runner.model.get_submodule(runner._prefix).parameters())
