@@ -25,7 +25,8 @@ StageHead = Callable[[Callable[[str], str]], str]
 _Moves = Mapping[str, str]  # from each staged path to its final one, the first file first
 _Flush = Callable[[str], None]
 
-_TAG = re.compile(r"\.[0-9a-f]{8}(?=(\.[^.]*)?$)")
+# A file with this tag is removed as a leftover, so it must differ from a user's, such as a date.
+_TAG = re.compile(r"\.interim-[0-9a-f]{8}(?=(\.[^.]*)?$)")
 _SWITCH, _OLD, _NEW, _CURRENT = "switch", "old", "new", "current"
 
 
@@ -77,7 +78,7 @@ def _interim_head(
 ) -> Iterator[None]:
     """Switch to the new model under temporary names. After a failure they stay, since the head lists them."""
     (_, head), *shards = moves.items()
-    tag = os.urandom(4).hex()
+    tag = f"interim-{os.urandom(4).hex()}"
 
     def tagged(name: str) -> str:
         stem, suffix = os.path.splitext(name)

@@ -105,6 +105,16 @@ def test_replacing_a_model_spares_another_heads_shards(path):
     assert_same(apr.load(path.with_name("older.apr")), model_of(3))
 
 
+def test_replacing_a_model_spares_dated_copies_of_its_shards(path):
+    apr.save(model_of(2), path, shard_size=1)
+    shard = path.with_name("model-00001-of-00002.apr")
+    copies = [shard.with_suffix(".apr.20260115"), shard.with_suffix(".20260115.apr")]
+    for copy in copies:
+        copy.write_bytes(shard.read_bytes())
+    apr.save(model_of(2), path, shard_size=1)
+    assert all(copy.exists() for copy in copies)
+
+
 @pytest.mark.parametrize(
     "make_executor", [lambda: ThreadPoolExecutor(3), lambda: ProcessPoolExecutor(2, get_context("spawn"))]
 )

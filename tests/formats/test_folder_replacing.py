@@ -23,14 +23,15 @@ ADAPTER = {"adapter_config.json", "adapter_model.safetensors"}
 OTHER_FORMATS = {
     "pytorch_model-00001-of-00001.bin",
     "pytorch_model.bin.index.json",
-    "onnx/model.onnx",
+    *("onnx/model.onnx", "onnx/model_O2.onnx_data_1", "model.onnx.data"),
     "params.json",
     "consolidated.safetensors",
 }
 USERS = {
     *("README.md", "LICENSE", "notes.txt", "config_backup.json", "tokenizer_notes.md", "vocabulary.csv"),
     *("model.gguf", "model.best.safetensors", "1_data/config.json", "checkpoint-5/model.safetensors"),
-    *("dense/notes.txt", ".git/config"),
+    *("dense/notes.txt", ".git/config", "model.onnx.bak", "onnx/model.onnx.bak"),
+    *("model.20260115.safetensors", "model.safetensors.20260115"),
 }
 
 

@@ -53,9 +53,10 @@ _WEIGHTS = (
     *(SAFETENSORS, "pytorch_model.bin", "tf_model.h5", "flax_model.msgpack", "rust_model.ot"),
     *(f"model.{variant}.safetensors" for variant in ("fp16", "bf16", "fp32")),
     *(f"pytorch_model.{variant}.bin" for variant in ("fp16", "bf16", "fp32")),
-    "model.onnx*",
+    *("model.onnx", "model.onnx[._]data", "model.onnx_data_[0-9]"),
 )
-_EXPORTS = {"onnx": "model*.onnx*", "openvino": "openvino_model*"}  # sentence-transformers' other backends
+# sentence-transformers' other backends have their weights in these subfolders.
+_EXPORTS = {"onnx": r"model.*\.onnx([._]data(_\d+)?)?", "openvino": r"openvino_model.*\.(xml|bin)"}
 
 
 def is_written_weights(name: str) -> bool:
@@ -136,7 +137,7 @@ def _weights_files(folder: Folder, module: str) -> Iterator[str]:
         yield from (name for name in names if _CONSOLIDATED_WEIGHTS.fullmatch(name))
     for export, pattern in _EXPORTS.items():
         for name in folder.visible(posixpath.join(module, export)):
-            if fnmatchcase(name, pattern):
+            if re.fullmatch(pattern, name):
                 yield f"{export}/{name}"
 
 
