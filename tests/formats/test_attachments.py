@@ -22,8 +22,11 @@ NEEDED = {
     "custom_st.py": "from .layers import Layer\n",
     "layers.py": "from .custom_st import X\nfrom . import rotary\n",
     "rotary.py": "import torch\n",
+    "tokenizer/vocab.txt": "e",
+    "LICENSES/MIT.txt": "f",
 }
 SPARE = {"12_Dense/pytorch_model.bin": "b", "train.py": "import custom_st\n", "onnx/model.onnx": "d"}
+SPARE |= {"configs/training.json": "{}", "tokenizer_data/corpus.txt": "private"}
 
 
 @pytest.fixture

@@ -34,11 +34,12 @@ _WITH_AUTO_MAP = (
 ATTACHED = (
     "README.md",
     *("LICEN[SC]E*", "[Ll]icen[sc]e*", "*[_-]LICENSE*", "COPYING*", "NOTICE*", "Notice*", "USE_POLICY*"),
+    *("LICEN[SC]ES/*", "[Ll]icen[sc]es/*"),
     *_WITH_AUTO_MAP,
     *("config*.json", "generation_config.json", "quantize_config.json", "hf_quant_config.json"),
     *(ADAPTER_CONFIG, *ADAPTER_WEIGHTS),
     # transformers' tokenizers read these.
-    *("tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("tokenizer*", "tokenizer/*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("normalizer.json", "tekken.json", "bpe.codes", "*.tiktoken", "tiktoken.model"),
     *("spiece.model", "spm.model", "spm_char.model", "sentencepiece*.model", "source.spm", "target.spm"),
     *("byte_maps.json", "dict.txt", "emoji.json", "entity_vocab.json", "target_vocab.json"),
@@ -67,7 +68,7 @@ def attachable(folder: Folder) -> tuple[list[str], list[str]]:
         else:
             with suppress(PermissionError):
                 paths += filter(folder.has_file, (f"{name}/{inner}" for inner in folder.visible(name)))
-    taken = {path for path in paths if any(fnmatchcase(path, pattern) for pattern in ATTACHED)}
+    taken = {path for path in paths if any(_matches(path, pattern) for pattern in ATTACHED)}
     for module in modules_in(folder):
         taken.update(_module_files(folder, module))
     taken.update(_code_files(folder))
@@ -104,6 +105,11 @@ def check_attachments(source: Source) -> None:
             raise FormatError(
                 f"{MODULES} lists the module {path!r}, but that folder has no {' or '.join(WEIGHTS)}"
             )
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """Match as a shell does, where * stops at a slash: `config*.json` must not take a user's configs/."""
+    return path.count("/") == pattern.count("/") and fnmatchcase(path, pattern)
 
 
 def _is_weights(name: str) -> bool:
