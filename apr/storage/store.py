@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from apr.errors import UsageError
+from apr.storage.locks import hidden_path
 from apr.storage.remote_folder import RemoteFolder
 from apr.storage.urls import Url, is_on_hub
 
@@ -106,4 +107,4 @@ class Store(RemoteFolder):
 def hidden_name(path: str, suffix: str) -> str:
     """Return a new hidden name beside a path."""
     folder, name = posixpath.split(path)
-    return posixpath.join(folder, f".{name[:48]}.{os.urandom(4).hex()}.{suffix}")
+    return posixpath.join(folder, hidden_path(name, f"{os.urandom(4).hex()}.{suffix}"))

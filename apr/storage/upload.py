@@ -37,18 +37,20 @@ class UploadFolder:
         key = os.urandom(16) if dry_run else os.fsencode(str(url).rstrip("/"))
         self._slot = os.path.join(os.path.abspath(root), hashlib.sha256(key).hexdigest()[:16])
         self.path = os.path.join(self._slot, "files")
-        self._name, self._mode = str(url), 0o777 if shared else 0o700
+        self._name, self._shared = str(url), shared
 
     def open(self) -> None:
         try:
             os.makedirs(os.path.dirname(self._slot), exist_ok=True)
-            lock = acquire_folder(self._slot, self._mode)
+            lock = acquire_folder(self._slot, 0o777 if self._shared else 0o700)
         except OSError as error:
             advice = f"{self._name} is written here first, so set APR_UPLOAD_DIR to another folder"
             raise OSError(error.errno, f"{system.reason_for(error)}; {advice}", error.filename) from None
         if lock is None:
             raise OSError(errno.EBUSY, "another job on this machine is writing it; wait for that", self._name)
         self.close = weakref.finalize(self, _close, self.path, lock)
+        if not self._shared:  # A job on a cluster may have left the folder.
+            system.make_private(self._slot)
         os.makedirs(self.path, exist_ok=True)
 
     def clear(self, *, keep: Collection[str] = ()) -> None:

@@ -26,7 +26,7 @@ import apr
 from apr.storage.store import Store
 from tests import tiny
 from tests.s3 import KEY, SECRET, s3_server
-from tests.support import assert_same, python, weights
+from tests.support import assert_same, posix_only, python, weights
 
 MODEL = {f"t{index}": weights(8, 64, seed=index) for index in range(3)}
 OTHER = {name: array + 1 for name, array in MODEL.items()}
@@ -279,7 +279,8 @@ def test_a_failure_at_any_step_leaves_what_was_there(place, form, replaces, monk
 
 def test_old_files_outlive_a_failure_to_put_them_back(monkeypatch):
     place, moves, move = Place("memory"), itertools.count(), Store.move
-    apr.save(MODEL, place / "m.apr", shard_size=3000)
+    url = place / "Meta-Llama-3.1-70B-Instruct-Support-Tuned-Q4_K_M.apr"
+    apr.save(MODEL, url, shard_size=3000)
     before = place.contents()
 
     def move_until_cut_off(*arguments):
@@ -289,7 +290,7 @@ def test_old_files_outlive_a_failure_to_put_them_back(monkeypatch):
 
     monkeypatch.setattr(Store, "move", move_until_cut_off)
     with pytest.raises(OSError, match=r"old files are there as \.NAME\.\*\.apr-old"):
-        apr.save(OTHER, place / "m.apr", shard_size=3000)
+        apr.save(OTHER, url, shard_size=3000)
     aside = {name: data for name, data in place.contents().items() if name.endswith(".apr-old")}
     assert {name[1:].rsplit(".", 2)[0]: data for name, data in aside.items()} == before
 
@@ -322,6 +323,17 @@ def test_one_job_at_a_time_writes_a_url(uploads):
             apr.save(OTHER, url)
         writer.add_tensor("t0", MODEL["t0"])
     assert_same(apr.load(url), {"t0": MODEL["t0"]})
+
+
+@posix_only
+def test_the_local_folder_is_private_even_if_a_cluster_used_it_last(uploads):
+    url = Place("memory") / "m.apr"
+    with apr.Writer(url):
+        (slot,) = uploads.iterdir()
+    slot.mkdir()
+    slot.chmod(0o755)
+    with apr.Writer(url):
+        assert slot.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_release_grows_as_on_a_disk(place, model, run, uploads):
