@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, TypeVarTuple
 
 from apr.errors import UsageError
 from apr.tensors.job import Job
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Member = TypeVar("Member")
 Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
+Arguments = TypeVarTuple("Arguments")
 
 DEVICES = ("cpu", "cuda", "mps")
 
@@ -57,21 +57,11 @@ class Team(Generic[Member]):
         """Call a method that changes no state on the first few members, each with its own arguments."""
         return (method(self._member, *own) for own in arguments)
 
-    def ask(
-        self,
-        method: Callable[Concatenate[Member, Arguments], Result],
-        *args: Arguments.args,
-        **_: Arguments.kwargs,
-    ) -> Iterator[Result]:
+    def ask(self, method: Callable[[Member, *Arguments], Result], *args: *Arguments) -> Iterator[Result]:
         """Call a method that changes no state on every member."""
         return self.ask_each(method, [args] * self.size)
 
-    def tell(
-        self,
-        method: Callable[Concatenate[Member, Arguments], Result],
-        *args: Arguments.args,
-        **_: Arguments.kwargs,
-    ) -> Result:
+    def tell(self, method: Callable[[Member, *Arguments], Result], *args: *Arguments) -> Result:
         """Call a method that changes the state of every member, and return the first one's result."""
         return next(self.ask_each(method, [args]))
 
@@ -104,6 +94,11 @@ class _Seat:
     def __init__(self) -> None:
         self.member: Any = None
         self.told = -1  # how many calls have changed its state
+
+    def __reduce__(self) -> NoReturn:
+        # A worker that is short of memory spills to its disk the results that it can pickle. A seat would
+        # come back as a stale copy, and its member may hold an encrypted model's keys.
+        raise TypeError("a team's member must stay in its worker's memory")
 
 
 class _LostError(Exception):
@@ -159,8 +154,8 @@ class _Remote:
             try:
                 return future.result(timeout=_SECONDS_BETWEEN_CHECKS)
             except TimeoutError:
-                if future.status == "error":  # The task itself timed out.
-                    raise
+                if future.status == "error":  # The task itself timed out, or has failed just now.
+                    raise future.exception() from None
                 if self.worker not in self._client.nthreads():
                     raise _LostError from None
             except CancelledError:
@@ -186,12 +181,7 @@ class _ClusterTeam(Team[Member]):
     ) -> Iterator[Result]:
         return self._run([pickle.dumps((method, own)) for own in arguments], changes=False)
 
-    def tell(
-        self,
-        method: Callable[Concatenate[Member, Arguments], Result],
-        *args: Arguments.args,
-        **_: Arguments.kwargs,
-    ) -> Result:
+    def tell(self, method: Callable[[Member, *Arguments], Result], *args: *Arguments) -> Result:
         call = pickle.dumps((method, args))
         results: list[Result] = list(self._run([call] * self.size, changes=True))
         self._history.append(call)
