@@ -63,7 +63,7 @@ def switch_files(output: Output, moves: _Moves, *, sync: bool, stage_head: Stage
             if staged_first in additions or os.path.lexists(staged_first):
                 for staged, place in additions.items():
                     if not os.path.lexists(staged):
-                        os.replace(place, staged)
+                        system.replace(place, staged)
             raise
 
 
@@ -77,7 +77,7 @@ def _interim_head(
     output: Output, moves: _Moves, stage_head: StageHead, flush: _Flush, *, sync: bool
 ) -> Iterator[None]:
     """Switch to the new model under temporary names. After a failure they stay, since the head lists them."""
-    (_, head), *shards = moves.items()
+    (staged_first, head), *shards = moves.items()
     tag = f"interim-{os.urandom(4).hex()}"
 
     def tagged(name: str) -> str:
@@ -86,6 +86,7 @@ def _interim_head(
 
     staged_head, temporary = stage_head(tagged), [tagged(place) for _, place in shards]
     try:
+        system.inherit_access(staged_head, system.permissions_of(staged_first))
         for staged, place in shards:
             _link_or_copy(staged, tagged(place), sync=sync)
         flush(os.path.dirname(head))
@@ -190,5 +191,5 @@ def _set_aside(moves: _Moves, flush: _Flush) -> Iterator[None]:
         if os.path.lexists(staged_first):
             for place, hidden in reversed(aside.items()):
                 if os.path.lexists(hidden):
-                    os.replace(hidden, place)
+                    system.replace(hidden, place)
         raise

@@ -31,7 +31,6 @@ def commit_shards(
         path = f"{head}.interim"
         links = [link._replace(name=rename(link.name)) for link in shards.values()]
         _copy_head(head, path, links, settings, sync=sync)
-        inherit_access(path, permissions_of(head))
         return path
 
     with output.committing():
