@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 
 from apr.errors import FormatError, UnsupportedError, located
 from apr.storage import system
-from apr.storage.staging import errors_naming
+from apr.storage.sinks import FileSink
 from apr.text import decode_text
 
 
@@ -48,10 +48,8 @@ def write_new(path: str, pem: bytes, mode: int) -> None:
     """Write a key file. An existing one is never replaced, since a lost key cannot be recovered."""
     descriptor = system.open_file(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
-        with errors_naming(path), open(descriptor, "wb") as file:
-            file.write(pem)
-            file.flush()
-            os.fsync(descriptor)
+        with FileSink(descriptor, path, sync=True) as sink:
+            sink.write_at(0, pem)
     except BaseException:
-        os.unlink(path)
+        system.remove(path)
         raise
