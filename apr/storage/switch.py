@@ -25,7 +25,8 @@ StageHead = Callable[[Callable[[str], str]], str]
 _Moves = Mapping[str, str]  # from each staged path to its final one, the first file first
 _Flush = Callable[[str], None]
 
-_TAG = re.compile(r"\.[0-9a-f]{8}(?=(\.[^.]*)?$)")
+# A file with this tag is removed as a leftover, so it must differ from a user's, such as a date.
+_TAG = re.compile(r"\.interim-[0-9a-f]{8}(?=(\.[^.]*)?$)")
 _SWITCH, _OLD, _NEW, _CURRENT = "switch", "old", "new", "current"
 
 
@@ -62,7 +63,7 @@ def switch_files(output: Output, moves: _Moves, *, sync: bool, stage_head: Stage
             if staged_first in additions or os.path.lexists(staged_first):
                 for staged, place in additions.items():
                     if not os.path.lexists(staged):
-                        os.replace(place, staged)
+                        system.replace(place, staged)
             raise
 
 
@@ -76,8 +77,8 @@ def _interim_head(
     output: Output, moves: _Moves, stage_head: StageHead, flush: _Flush, *, sync: bool
 ) -> Iterator[None]:
     """Switch to the new model under temporary names. After a failure they stay, since the head lists them."""
-    (_, head), *shards = moves.items()
-    tag = os.urandom(4).hex()
+    (staged_first, head), *shards = moves.items()
+    tag = f"interim-{os.urandom(4).hex()}"
 
     def tagged(name: str) -> str:
         stem, suffix = os.path.splitext(name)
@@ -85,6 +86,7 @@ def _interim_head(
 
     staged_head, temporary = stage_head(tagged), [tagged(place) for _, place in shards]
     try:
+        system.inherit_access(staged_head, system.permissions_of(staged_first))
         for staged, place in shards:
             _link_or_copy(staged, tagged(place), sync=sync)
         flush(os.path.dirname(head))
@@ -189,5 +191,5 @@ def _set_aside(moves: _Moves, flush: _Flush) -> Iterator[None]:
         if os.path.lexists(staged_first):
             for place, hidden in reversed(aside.items()):
                 if os.path.lexists(hidden):
-                    os.replace(hidden, place)
+                    system.replace(hidden, place)
         raise
