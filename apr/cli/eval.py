@@ -11,11 +11,11 @@ import click
 from apr.byte_sizes import format_size
 from apr.cli.cluster import connected
 from apr.cli.flags import device_flag, text_option, threads_flag
-from apr.cli.gate import exit_if_failed, verdict_as_json
+from apr.cli.gate import above_limit, exit_if_failed, max_kl_flag, verdict_as_json
 from apr.cli.output import printable, say, say_json, say_table
 from apr.cli.progress import progress_bar
 from apr.cli.reading import Reading, json_flag, reading_flags
-from apr.errors import UsageError, needs_extra
+from apr.errors import needs_extra
 from apr.evaluation.result import RUNTIMES, Evaluation
 from apr.storage.sinks import AtomicFile
 from apr.storage.urls import public_name
@@ -43,7 +43,7 @@ _AGREEMENTS = {  # Each column has its field of Evaluation, and its format.
     help="What runs the models. By default llama.cpp runs GGUF files, if apr's llama extra is installed.",
 )
 @click.option("--plot", metavar="FILE", help="Draw the loss against size, as .png, .svg or .pdf.")
-@click.option("--max-kl", metavar="X", type=float, help="Exit with 3 if a mean KL divergence is above this.")
+@max_kl_flag
 @device_flag
 @click.option("--cluster", metavar="ADDRESS", help="Have a Dask cluster run the models.")
 @threads_flag
@@ -71,8 +71,6 @@ def eval(
     and the agreement of neighbours, and for a reranker that of its ranks. Give no TEXT that calibration has
     seen.
     """
-    if max_kl is not None and not max_kl >= 0:
-        raise UsageError(f"--max-kl must be 0 or more, not {max_kl}")
     with ExitStack() as stack:
         if plot is not None:  # A bad path or a missing package should not show only after the work.
             with needs_extra("plot", "--plot"):
@@ -88,16 +86,12 @@ def eval(
 
             job, hardware = Job(threads, progress), Hardware.of(device, executor)
             baseline, *results = evaluate_sources(
-                sources[0], sources[1:], text, tokens, job, hardware, runtime
+                sources[0], sources[1:], text, tokens, job, hardware, runtime, needs_kl=max_kl is not None
             )
         if plot is not None:
             names = [source.name for source in sources]
             sink.write_at(0, draw(results, _short_names(names[1:]), _short_names(names[:1])[0], kind))
-    failed = {each.name: kl for each in results if max_kl is not None and (kl := each.kl or 0) > max_kl}
-    if max_kl is not None and baseline.kl is None:
-        raise UsageError(
-            "--max-kl is for language models; an embedding model or a reranker has no KL divergence"
-        )
+    failed = above_limit(results, max_kl)
     if as_json:
         say_json({"models": list(map(evaluation_as_json, results))} | verdict_as_json(failed, max_kl))
     elif baseline.kl is None:

@@ -67,7 +67,7 @@ def cli() -> None:
       apr convert hf://HuggingFaceTB/SmolLM2-135M-Instruct smol.apr -q q4_0
       apr inspect smol.apr
 
-    Exit codes: 0 success, 1 a bad file or a difference, 2 wrong usage, 3 a release above its --max-kl.
+    Exit codes: 0 success, 1 a bad file or a difference, 2 wrong usage, 3 a model above its --max-kl.
     """
 
 

@@ -21,7 +21,7 @@ from apr.cli.flags import (
     text_option,
     threads_flag,
 )
-from apr.cli.gate import exit_if_failed, verdict_as_json
+from apr.cli.gate import above_limit, exit_if_failed, max_kl_flag, verdict_as_json
 from apr.cli.output import printable, say, say_json, say_table
 from apr.cli.progress import progress_bar
 from apr.cli.reading import Reading, json_flag, reading_flags
@@ -32,7 +32,6 @@ from apr.releases.figures import figures
 from apr.releases.ladder import Ladder
 from apr.releases.listing import Listed
 from apr.releases.making import Outcome, make_release
-from apr.releases.measuring import above_limit
 from apr.releases.rehearsal import Rehearsal, rehearse
 from apr.releases.remote import release_place
 from apr.releases.settings import FORMATS, ReleaseSettings
@@ -53,7 +52,7 @@ from apr.tensors.job import Job
 )
 @text_option(help="Measure the files on this text, and not on the model's own.")
 @count_option("--tokens", help="Measure on at most this many.")
-@click.option("--max-kl", metavar="X", type=float, help="Exit with 3 if a mean KL divergence is above this.")
+@max_kl_flag
 @click.option("--format", type=click.Choice(FORMATS, False), default="gguf", help="By default gguf.")
 @click.option("--shard-size", metavar="SIZE", help="Write files in parts of at most this size, such as 48GB.")
 @file_option("--sign", metavar="KEY", help="Sign SHA256SUMS, and each .apr file, with this private key.")
@@ -98,7 +97,7 @@ def release(
         job = Job(threads, progress)
         ladder = Ladder(opened, source, place.path, settings, job, executor, dry_run=dry_run)
         result = rehearse(ladder) if dry_run else make_release(ladder, lambda step: say(step, error=True))
-        if isinstance(result, Outcome) and not (failed := above_limit(result.models, settings)):
+        if isinstance(result, Outcome) and not (failed := _failing(result, settings)):
             result = result._replace(paths=place.publish(result.paths, opened, job))
     if isinstance(result, Rehearsal):
         _show_rehearsal(result, as_json=as_json)
@@ -111,6 +110,12 @@ def release(
     else:
         _show(place.path if failed else place.name, result, settings, upload)
     exit_if_failed(failed, settings.max_kl)
+
+
+def _failing(outcome: Outcome, settings: ReleaseSettings) -> dict[str, float]:
+    """Return the files that fail --max-kl. Only those of this run's format were measured on its text."""
+    models = (model for model in outcome.models if model.order.format == settings.format)
+    return above_limit((model.measurement.own for model in models if model.measurement), settings.max_kl)
 
 
 def _as_json(outcome: Outcome, settings: ReleaseSettings, failed: Mapping[str, float]) -> dict[str, object]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apr.constants import GIB
-from apr.errors import needs_extra
+from apr.errors import UsageError, needs_extra
 from apr.evaluation import in_llama_cpp
 from apr.evaluation.agreement import compare_vectors
 from apr.evaluation.divergence import Scores, check_alive, score, summarize
@@ -37,11 +37,13 @@ def evaluate_sources(
     job: Job,
     hardware: Hardware,
     runtime: str | None = None,
+    needs_kl: bool = False,
 ) -> list[Evaluation]:
     """Return the reference's own Evaluation, and then each candidate's.
 
     Without a `text`, a language model writes one, and other models get apr's seeds. Without a `runtime`,
-    llama.cpp runs the GGUF files if it is installed, and torch runs the rest.
+    llama.cpp runs the GGUF files if it is installed, and torch runs the rest. `needs_kl` refuses a model
+    that has no KL divergence.
     """
     for source in (reference, *candidates):
         source.watch()
@@ -51,6 +53,8 @@ def evaluate_sources(
     first = as_reference(reference, beside_llama_cpp=bool(in_llama))
     with closing(open_model(first, job, hardware.device)) as running:
         limit, length = token_limit(text, tokens), _length(running, in_llama)
+        if needs_kl:
+            _check_has_kl(running)
         if running.task is not Task.PREDICT:
             return compare_vectors(running, chosen, running.read_passages(text, limit, length), job, hardware)
         writing = _WRITING_PASSES if text is None else 0
@@ -72,19 +76,34 @@ def evaluate_sources(
 
 
 def check_measurable(
-    reference: Source, gguf: bool, text: Text | None, tokens: int | None, job: Job, hardware: Hardware
+    reference: Source,
+    gguf: bool,
+    text: Text | None,
+    tokens: int | None,
+    job: Job,
+    hardware: Hardware,
+    needs_kl: bool,
 ) -> str:
     """Return the runtime for files that are yet to be written, or raise what would stop it later."""
     beside_llama_cpp = gguf and in_llama_cpp.is_installed()
     choice = as_reference(reference, beside_llama_cpp=beside_llama_cpp)
     with closing(open_model(choice, job, hardware.device)) as running:
         limit, length = token_limit(text, tokens), _length(running, [])
+        if needs_kl:
+            _check_has_kl(running)
         if running.task is not Task.PREDICT:
             running.read_passages(text, limit, length)
         else:
             with _planned_text(running, text, limit, length, job, hardware):
                 pass
     return LLAMA_CPP if beside_llama_cpp else TORCH
+
+
+def _check_has_kl(reference: RunningModel) -> None:
+    if reference.task is not Task.PREDICT:
+        raise UsageError(
+            "--max-kl is for language models; an embedding model or a reranker has no KL divergence"
+        )
 
 
 def _groups(chosen: Sequence[Choice], most_bytes: int) -> Iterator[list[Choice]]:

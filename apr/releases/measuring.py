@@ -6,18 +6,15 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from apr.conversion.write import write
-from apr.errors import AprError, ModelTypeError, QuantizationError, UsageError, missing_extra
+from apr.errors import AprError, ModelTypeError, QuantizationError, missing_extra
 from apr.formats.opening import open_source
 from apr.releases.folder import Contents, Folder
 from apr.releases.ladder import Ladder
-from apr.releases.listing import Listed, use_of
 from apr.releases.pages import PLOT, can_plot
 from apr.releases.record import Entry, Measurement
-from apr.releases.settings import ReleaseSettings, TextSample
+from apr.releases.settings import TextSample
 from apr.tensors.job import Job
 from apr.tensors.options import Access
-
-_NO_KL = "--max-kl is for language models; an embedding model or a reranker has no KL divergence"
 
 
 def runtime_for(ladder: Ladder, contents: Contents) -> str | None:
@@ -26,14 +23,12 @@ def runtime_for(ladder: Ladder, contents: Contents) -> str | None:
         raise missing_extra("plot", "the plot of a release's quality", "matplotlib")
     if (sample := ladder.settings.evaluation) is None:
         return None
-    uses = {use_of(item.model.mapped.gguf_keys) for item in ladder.items.values()}
-    if ladder.settings.max_kl is not None and uses & {"embedding", "reranking"}:
-        raise UsageError(_NO_KL)
     from apr.evaluation.evaluate import check_measurable
 
-    is_gguf = ladder.settings.format == "gguf"
+    is_gguf, needs_kl = ladder.settings.format == "gguf", ladder.settings.max_kl is not None
+    job = Job(ladder.job.threads)
     return check_measurable(
-        ladder.reference, is_gguf, sample.text, sample.tokens, Job(ladder.job.threads), ladder.hardware
+        ladder.reference, is_gguf, sample.text, sample.tokens, job, ladder.hardware, needs_kl
     )
 
 
@@ -77,17 +72,6 @@ def measure_files(
             failure = failure or error
     if failure:
         raise failure
-
-
-def above_limit(models: Sequence[Listed], settings: ReleaseSettings) -> dict[str, float]:
-    """Return the KL divergence of each file of the run's format that fails its `max_kl`."""
-    if settings.max_kl is None:
-        return {}
-    own = (model for model in models if model.order.format == settings.format)
-    found = {model.path: model.measurement for model in own if model.measurement}
-    if any(each.own.kl is None for each in found.values()):  # Only GGUF's keys tell that beforehand.
-        raise UsageError(_NO_KL)
-    return {name: each.loss for name, each in found.items() if not each.loss <= settings.max_kl}
 
 
 def _write_twin(entry: Entry, folder: Folder, ladder: Ladder, on_step: Callable[[str], object]) -> str | None:

@@ -70,8 +70,6 @@ class ReleaseSettings:
         self.format = str(format).lower()
         if self.format not in FORMATS:
             raise UsageError(f"format must be gguf or apr, not {format!r}")
-        if max_kl is not None and not max_kl >= 0:
-            raise UsageError(f"--max-kl must be 0 or more, not {max_kl}")
         # The options that guide the rounding: those of calibration, or an importance matrix.
         self.guide: SaveOptions = {
             "calibration_tokens": calibration_tokens,

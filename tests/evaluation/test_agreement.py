@@ -133,7 +133,15 @@ def test_the_command(model, run, tmp_path):
         run("eval", "model", "q4.gguf", "--text", "lines.txt", "--json", "--threads", 1).stdout
     )["models"]
     assert (found["kl"], found["cosine"]) == (None, apr.evaluate(model, "q4.gguf", **OPTIONS)[0].cosine)
-    assert "no KL divergence" in run("eval", "model", "q4.gguf", "--max-kl", 1, "--threads", 1, code=2).output
+
+
+@pytest.mark.parametrize(
+    "command", ["eval model q4.gguf", "release model out -q q4_0", "release model out -q q4_0 --format apr"]
+)
+def test_a_limit_on_the_kl_divergence_is_refused_before_any_work(model, run, monkeypatch, command):
+    monkeypatch.delattr("apr.evaluation.evaluate.compare_vectors")
+    assert "no KL divergence" in run(*command.split(), "--max-kl", 1, "--threads", 1, code=2).stderr
+    assert not (model.parent / "out").exists()
 
 
 def test_a_long_paragraph_is_cut_to_the_positions_that_the_model_has(tmp_path):
