@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from apr.checkpoints import unpack, with_own_adapter
 from apr.checkpoints.gguf_scales import scaled_weights
 from apr.checkpoints.quantization_config import declared_scheme, saved_by_mlx
-from apr.constants import CHUNK_TARGET
+from apr.constants import CHUNK_TARGET, ESTIMATOR_FILE
 from apr.dtypes import DTYPES
 from apr.errors import FormatError, UnsupportedError
 from apr.evaluation.naming import match_names
@@ -112,10 +112,11 @@ def _unpacked(a: Source, b: Source) -> tuple[Source, Source, list[str]]:
 
 
 def _with_value(source: Source) -> Source:
-    """Return the source with a plain file's payload as its one tensor of bytes."""
-    if source.value is None:
+    """Return the source with a plain file's payload or an estimator's archive as its one tensor of bytes."""
+    value = source.files[ESTIMATOR_FILE] if source.holds_estimator else source.value
+    if value is None:
         return source
-    return replace(source, tensors={"(payload)": Tensor("U8", (source.value.size,), source.value)})
+    return replace(source, tensors={"(payload)": Tensor("U8", (value.size,), value)})
 
 
 def _difference(pair: _Pair) -> Difference:

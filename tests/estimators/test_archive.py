@@ -199,3 +199,11 @@ sys.modules["sklearn"] = None
 apr.sklearn
 """
     assert "comes with apr's 'sklearn' extra" in python(code, check=False).stderr
+
+
+def test_diff_tells_two_estimators_apart(pipeline, run, keys):
+    apr.save(pipeline, "a.apr")
+    apr.save(pipeline.fit(X, 1 - Y), "b.apr")
+    apr.convert("a.apr", "signed.apr", sign=keys.signer, compression="zstd")
+    assert "1 identical" in run("diff", "a.apr", "signed.apr").stdout
+    assert "1 different" in run("diff", "a.apr", "b.apr", code=1).stdout
