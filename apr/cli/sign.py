@@ -30,7 +30,7 @@ def sign(path: str, *, key: str, reading: Reading, as_json: bool) -> None:
         if source.format not in ("streamed", "plain"):
             raise UnsupportedError(
                 f"{path}: {source.format} cannot hold a signature; "
-                "use 'apr convert --sign' to write an .apr file"
+                "use 'apr convert --sign' to write an .apr file, or 'apr release --sign' for GGUF files"
             )
         if source.envelope.shards:
             source.verify(access.job)  # The edit reads only the head.

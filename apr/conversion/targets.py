@@ -67,6 +67,10 @@ def choose_target(source: Source, kind: str, destination_name: str, options: Sav
         recipe = str(options.get("quantize"))
         if "quantize" in refused and recipe.upper() in KERNEL_FLOATS and source.value is None:
             raise UsageError(f"{target_class.name} takes no recipe; to cast, use --dtype {recipe} (dtype=)")
+        if kind == "gguf" and refused == ["sign"]:
+            raise UsageError(
+                "GGUF cannot hold a signature; an .apr file can, and apr release signs a folder of GGUF files"
+            )
         what = ", ".join(refused).replace("flatten", "flattened kernels")
         raise UsageError(f"{target_class.name} cannot hold {what}; a streamed .apr file can")
     if source.value is not None and (refused := sorted(asked & {"dtype", "exact"})):

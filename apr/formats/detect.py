@@ -46,7 +46,7 @@ def opener_of(storage: Storage, access: Access) -> Opener:
     kind = _kind_of(storage.read(0, min(storage.size, _START_SIZE)), storage.name)
     if kind not in ("streamed", "plain"):
         # No other format can be signed or encrypted. If that is required, refuse it before parsing it.
-        access.keys.check_protection(signed=False, encrypted=False)
+        access.keys.check_unprotected()
     module, function = _OPENERS[kind].split(":")
     opener: Opener = getattr(import_module(module), function)
     return opener

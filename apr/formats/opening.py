@@ -55,8 +55,8 @@ def _open_from_hub(address: str, access: Access) -> Source:
 
     with located(address):
         # Only an .apr file can be signed or encrypted: refuse others before the download.
-        is_apr = address.rstrip("/").endswith(".apr")
-        access.keys.check_protection(signed=is_apr, encrypted=is_apr)
+        if not address.rstrip("/").endswith(".apr"):
+            access.keys.check_unprotected()
         path, model_name, notes, remote = fetch(address, headers_only=access.headers_only)
         if not os.path.isdir(path):
             if remote:

@@ -191,6 +191,15 @@ class Keyring:
         if self.decrypts and not encrypted:
             raise DecryptionError("it is not encrypted, yet a password or an identity was given")
 
+    def check_unprotected(self) -> None:
+        """Refuse these keys for a format that can hold neither a signature nor encryption."""
+        if self.trust:
+            raise SignatureError(
+                "it is not signed itself, since its format has no place for that. "
+                "To check a signed release, run apr verify on a local copy of its whole folder"
+            )
+        self.check_protection(signed=False, encrypted=False)
+
 
 @dataclass(frozen=True)
 class Protection:

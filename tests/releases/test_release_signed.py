@@ -128,6 +128,17 @@ def test_a_model_s_folder_is_still_checked_as_a_model(tmp_path, keys):
         apr.verify(model, trust=keys / "signer.pub")
 
 
+def test_a_user_with_a_key_is_led_to_the_release(out, run, keys):
+    import fsspec
+
+    fsspec.filesystem("memory").put(str(out), url := f"memory://{out.parent.name}", recursive=True)
+    for place in (f"out/{Q8}", url, "hf://owner/name"):
+        assert "local copy of its whole folder" in run("verify", place, "--trust", "KEY.pub", code=1).stderr
+    key = keys / "signer.key"
+    assert "apr release" in run("convert", f"out/{Q8}", "m.gguf", "--sign", key, code=2).stderr
+    assert "apr release" in run("sign", f"out/{Q8}", "--key", key, code=1).stderr
+
+
 def test_a_later_run_signs_again_or_is_refused(tmp_path, keys):
     out = release(model := write_model(tmp_path / STEM), quantize="q8_0")
     release(model, quantize="q8_0", sign=keys.signer)

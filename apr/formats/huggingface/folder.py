@@ -33,7 +33,7 @@ _NAMES_SHOWN = 12
 
 
 def open_folder(folder: Folder, access: Access, model_name: str | None = None) -> Source:
-    access.keys.check_protection(signed=False, encrypted=False)
+    access.keys.check_unprotected()
     folder.wait_for_commit(SAFETENSORS)
     weights, listed = find_weights(folder)
     parts = [
