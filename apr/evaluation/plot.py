@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 
-from matplotlib import ticker
+from matplotlib import rc_context, ticker
 from matplotlib.figure import Figure
 
 from apr.errors import UsageError
@@ -71,5 +71,6 @@ def draw(
         f"Loss beside {reference}, on {models[0].tokens:,} tokens, in {runtimes}", parse_math=False
     )
     picture = io.BytesIO()
-    figure.savefig(picture, format=kind)
+    with rc_context({"axes.formatter.min_exponent": 5}):  # Minor ticks then read 0.06, like the major ones.
+        figure.savefig(picture, format=kind)
     return picture.getvalue()

@@ -127,6 +127,16 @@ def test_the_command_is_a_gate_and_draws(model, run):
     run("eval", "float", "float", *FLAGS, "--max-kl", 0, "--plot", "zero.png")
 
 
+def test_the_plot_s_ticks_are_all_decimals():
+    from apr.evaluation.plot import draw
+
+    fixed = {"name": "", "bits_per_weight": 4, "tokens": 9, "kl_error": 0}
+    models = [apr.Evaluation(size=size, kl=kl, **fixed) for size, kl in ((1, 0.15), (2, 0.03))]
+    picture = draw(models, ["a", "b"], "float", "svg")
+    assert b"{0.06}" in picture
+    assert b"times" not in picture
+
+
 def test_the_command_refuses_bad_input_and_writes_nothing(model, run, tmp_path):
     Path("empty.txt").touch()
     before = set(tmp_path.iterdir())
