@@ -37,13 +37,7 @@ def _calibration_texts(context: click.Context, option: click.Parameter, values: 
 
 
 def calibration_flags(command: Command) -> Command:
-    command = count_option("--calibration-tokens", help="Use at most this many, whatever the effort.")(
-        command
-    )
-    command = click.option(
-        "--effort", type=click.Choice(tuple(EFFORTS), False), help="Time for quality; by default normal."
-    )(command)
-    return click.option(
+    calibrate = click.option(
         "--calibrate",
         "calibration",
         metavar="[TEXT]",
@@ -52,7 +46,12 @@ def calibration_flags(command: Command) -> Command:
         multiple=True,
         callback=_calibration_texts,
         help="Round better, on a text that the model writes, or on this file or folder. Repeat it to mix.",
-    )(command)
+    )
+    effort = click.option(
+        "--effort", type=click.Choice(tuple(EFFORTS), False), help="Time for quality; by default normal."
+    )
+    tokens = count_option("--calibration-tokens", help="Use at most this many, whatever the effort.")
+    return calibrate(effort(tokens(command)))
 
 
 def list_option(*names: str, metavar: str, help: str) -> Callable[[Command], Command]:

@@ -64,8 +64,9 @@ def cli() -> None:
     """Quantize ML models, and store them checksummed, signed, encrypted and compressed.
 
     \b
-      apr convert hf://HuggingFaceTB/SmolLM2-135M-Instruct smol.apr -q q4_0
-      apr inspect smol.apr
+      apr convert hf://owner/name best.gguf --target-size 100MB --calibrate
+      apr convert hf://owner/name quick.gguf -q q4_k_m
+      apr release hf://owner/name out
 
     Exit codes: 0 success, 1 a bad file or a difference, 2 wrong usage, 3 a model above its --max-kl.
     """

@@ -51,7 +51,7 @@ from apr.tensors.job import Job
     "--name", metavar="[OWNER/]NAME", help="The model's name, and the account that will publish it."
 )
 @text_option(help="Measure the files on this text, and not on the model's own.")
-@count_option("--tokens", help="Measure on at most this many.")
+@count_option("--tokens", help="Measure the files, on at most this many.")
 @max_kl_flag
 @click.option("--format", type=click.Choice(FORMATS, False), default="gguf", help="By default gguf.")
 @click.option("--shard-size", metavar="SIZE", help="Write files in parts of at most this size, such as 48GB.")

@@ -152,7 +152,9 @@ def _quality(identity: ReleasedModel, models: Sequence[Listed], plot: str | None
         if text.own and not _writes_text(models):
             sentences.append("Your own text can give other figures.")
         elif text.own:
-            sentences.append("That text had seeds of its own, and real text can give other figures.")
+            sentences.append(
+                "The model wrote that text for measuring alone. Real text can give other figures."
+            )
         elif seen := [
             each for each in group if (used := each.order.calibration) and text.sha256 in used.sha256
         ]:
@@ -251,7 +253,7 @@ def _names(group: Sequence[Listed], among: Sequence[Listed] = ()) -> str:
 
 
 def _writes_text(models: Sequence[Listed]) -> bool:
-    """Tell a language model from an encoder by its figures. A run that uses no given text has them."""
+    """Tell a language model from an encoder by its figures. Calibrating with no text always measures."""
     return all(model.measurement.own.kl is not None for model in models if model.measurement)
 
 

@@ -21,7 +21,7 @@ def choosing(models: Sequence[Listed], traits: Traits) -> Iterator[str]:
     usual = recommended(models)
     files = [each for each in models if each.order.format == usual.order.format]
     worthy = [each for each in files if not beaten_by(each, models)]
-    advice = "Take the first file that fits in your free memory, or for the most speed in your GPU's. "
+    advice = "Take the first file that fits in your free memory. It runs fastest if it fits in your GPU's. "
     if traits.usual_cache:
         cache = f"{format_size(traits.usual_cache)} for a context of {traits.usual_context:,} tokens"
         counted = f"the weights plus {cache}. Leave a few hundred MB more for llama.cpp's own buffers"

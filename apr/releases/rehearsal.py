@@ -19,9 +19,7 @@ from apr.storage.sinks import MemorySink
 
 class PlannedFile(NamedTuple):
     name: str  # without shard numbers
-    size: (
-        int | None
-    )  # the most that it may be for a calibrated target size, and None for an importance matrix
+    size: int | None  # a calibrated target size has its limit, and an importance matrix None
     kept: bool  # whether the folder has it already
 
 
@@ -34,7 +32,9 @@ class Rehearsal(NamedTuple):
 def rehearse(ladder: Ladder) -> Rehearsal:
     """Refuse what `make_release` would, short of faults in the weights' values, and change nothing."""
     contents = Contents(ladder.path)
-    runtime_for(ladder, contents)
+    notes = (
+        ["measuring the files takes more time than is given here"] if runtime_for(ladder, contents) else []
+    )
     survey = Survey(contents, ladder)
     files = []
     for name, item in ladder.items.items():
@@ -53,7 +53,7 @@ def rehearse(ladder: Ladder) -> Rehearsal:
         jobs.append(_calibrated_estimate(calibrated))
     memory, disk = max((job.memory for job in jobs), default=0), max([size, *(job.disk for job in jobs)])
     total = Estimate(sum(job.seconds for job in jobs), memory, disk)
-    return Rehearsal(files, total, [*ladder.notes, *survey.notes])
+    return Rehearsal(files, total, [*ladder.notes, *survey.notes, *notes])
 
 
 def _plain_estimate(item: Item) -> Estimate:

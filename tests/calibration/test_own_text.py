@@ -165,7 +165,7 @@ def test_a_release_keeps_its_text_for_later_files(llama, tmp_path, batches):
     card = card_of(out).text
     assert "calibrated on the model's own text. What it wrote is in [calibration-512.jsonl]" in card
     assert "--calibration-tokens 512 --calibrate --tokens 1024" in card
-    assert all(words in card for words in ("| Quality |", "| Mathematics |", "had seeds of its own"))
+    assert all(words in card for words in ("| Quality |", "| Mathematics |", "for measuring alone"))
 
     batches.clear()
     before = kept.read_bytes()

@@ -146,6 +146,7 @@ def test_a_dry_run_gives_the_sizes_and_the_refusals_and_writes_nothing(model, ru
 def test_the_gate_has_its_own_exit_code_and_a_verdict(model, run, monkeypatch, tmp_path):
     measure_as(monkeypatch, {"Q8_0": 0.001, "Q4_1": 0.3, "Q4_0": 0.2})
     flags = "release", model, "out", "-q", "q8_0,q4_1,q4_0", "--no-sync", "--max-kl"
+    assert "measuring the files takes more time" in run(*flags, 0.25, "--dry-run").stdout
     failed = run(*flags, 0.25, "--json", code=3)
     result, name = json.loads(failed.stdout), f"{STEM}-Q4_1.gguf"
     assert f"{name}: its KL divergence, 0.3, is above 0.25" in failed.stderr
