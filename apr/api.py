@@ -21,7 +21,7 @@ from apr.garbage import without_full_collections
 from apr.security.keys import SigningKey
 from apr.storage.base import Bytes, MemoryStorage
 from apr.storage.sinks import MemorySink
-from apr.storage.urls import Url, is_url
+from apr.storage.urls import Url, is_url, path_or_url
 from apr.tensors.info import ModelInfo
 from apr.tensors.job import Job, Progress
 from apr.tensors.loading import load_all
@@ -75,7 +75,7 @@ def convert(
 
     `source` is what `open` takes, a mapping of arrays, or a Reader. A model that needs keys comes as one.
     """
-    path = os.fsdecode(destination)
+    path = path_or_url(destination)
     kind = format_of(path)
     if isinstance(source, Mapping):
         return convert_and_warn(source_of(source), path, kind, options)
@@ -209,10 +209,10 @@ def verify(source: Readable, **options: Unpack[OpenOptions]) -> ModelInfo:
     A release's folder is checked against its SHA256SUMS, and with `trust` it may hold no other file.
     """
     access = Access.of(options)
-    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+    if isinstance(source, str | os.PathLike) and os.path.isdir(folder := path_or_url(source)):
         from apr.releases.checksums import is_checked_as_release, verify_release
 
-        if is_checked_as_release(folder := os.fsdecode(source), access):
+        if is_checked_as_release(folder, access):
             return verify_release(folder, access, access.job)
     with closing(open_source(source, access)) as opened:
         verify_model(opened, access.job)
@@ -339,7 +339,7 @@ def release(
         lora=lora,
         name=name,
     )
-    job, destination = Job(threads, progress), os.fsdecode(folder)
+    job, destination = Job(threads, progress), path_or_url(folder)
     with (
         release_place(destination, storage_options, shared=executor is not None) as place,
         _opened(source, _source_access(source, destination, storage_options)) as opened,

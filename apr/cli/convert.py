@@ -32,6 +32,7 @@ from apr.conversion.request import check_request
 from apr.conversion.targets import LAYOUTS, format_of
 from apr.errors import UsageError
 from apr.planning.policy import Policy
+from apr.storage.urls import path_or_url
 from apr.tensors.options import SaveOptions
 
 _COMPRESSIONS = ("none", "zstd", "zstd-max", "lz4")
@@ -39,7 +40,7 @@ _COMPRESSIONS = ("none", "zstd", "zstd-max", "lz4")
 
 @click.command(short_help="Quantize, protect or convert a model.")
 @click.argument("source", metavar="SRC")
-@click.argument("destination", metavar="DST")
+@click.argument("destination", metavar="DST", type=path_or_url)
 @click.option(
     "-q",
     "--quantize",

@@ -20,7 +20,7 @@ from apr.formats.opening import open_source
 from apr.metadata.gguf_values import Kind, Value, typed
 from apr.planning.policy import override_type
 from apr.planning.recipes import COPY, RECIPES, find_recipe
-from apr.storage.urls import Url, is_url, public_name
+from apr.storage.urls import Url, is_url, path_or_url, public_name
 from apr.tensors.options import Access, SaveOptions
 from apr.tensors.source import Source
 from apr.text import decode_text
@@ -130,7 +130,8 @@ def _positional(source: str, rest: Sequence[str]) -> tuple[str, str, int | None]
     beside = (
         (Url(source).parent / usual).text if is_url(source) else os.path.join(os.path.dirname(source), usual)
     )
-    return rest[0] if at else beside, names[at], (int(rest[at + 1]) or None) if rest[at + 1 :] else None
+    threads = int(rest[at + 1]) if rest[at + 1 :] else 0
+    return path_or_url(rest[0] if at else beside), names[at], threads or None
 
 
 def _words(path: str) -> list[str]:

@@ -35,13 +35,13 @@ from apr.releases.making import Outcome, make_release
 from apr.releases.rehearsal import Rehearsal, rehearse
 from apr.releases.remote import release_place
 from apr.releases.settings import FORMATS, ReleaseSettings
-from apr.storage.urls import is_url
+from apr.storage.urls import is_url, path_or_url
 from apr.tensors.job import Job
 
 
 @click.command(short_help="Make many files of a model, and a card for the Hub.")
 @click.argument("source", metavar="SRC")
-@click.argument("folder", metavar="DIR")
+@click.argument("folder", metavar="DIR", type=path_or_url)
 @click.option("-q", "--quantize", metavar="TYPES", multiple=True, help="Recipes, such as q8_0,q4_k_m,iq3_m.")
 @list_option("--target-size", metavar="SIZE", help="Such as 200MB or 3.5bpw.")
 @calibration_flags

@@ -10,7 +10,7 @@ from apr.cli.inspect import info_as_json, signature_text
 from apr.cli.output import say, say_fields, say_json
 from apr.cli.progress import progress_bar
 from apr.cli.reading import Reading, json_flag, reading_flags
-from apr.storage.urls import public_name
+from apr.storage.urls import path_or_url, public_name
 from apr.tensors.info import ModelInfo
 from apr.tensors.job import Job
 from apr.tensors.verification import verify_model
@@ -29,7 +29,7 @@ def verify(path: str, *, reading: Reading, as_json: bool) -> None:
     A release's folder is checked against its SHA256SUMS, and with --trust it may hold no other file.
     """
     click.get_current_context().obj.details["name"] = public_name(path)
-    info = _verified(path, reading)
+    info = _verified(path_or_url(path), reading)
     if as_json:
         details = info_as_json(info)
         del details["metadata"], details["tensors"]

@@ -14,7 +14,7 @@ from apr.storage.pinned import PinnedFile
 from apr.storage.sinks import Destination, Sink, replaced_file
 from apr.storage.staging import errors_naming, is_temporary
 from apr.storage.system import check_writable_folder
-from apr.storage.urls import Url, is_url
+from apr.storage.urls import Url, is_url, path_or_url
 from apr.storage.watch import inputs_read
 from apr.tensors.job import Job
 from apr.tensors.options import Path, SaveOptions, mapping_option
@@ -28,10 +28,10 @@ if TYPE_CHECKING:
 def text_and_destination(first: Any, second: Path | None) -> tuple[Any, str]:
     """Return the two arguments `[TEXT] OUT`. A lone text must not be taken for OUT and overwritten."""
     if second is not None:
-        return None if first is True else first, os.fsdecode(second)
+        return None if first is True else first, path_or_url(second)
     if not isinstance(first, str | os.PathLike):
         raise TypeError("imatrix needs a destination")
-    if os.path.lexists(path := os.fsdecode(first)) and not path.lower().endswith(".gguf"):
+    if os.path.lexists(path := path_or_url(first)) and not path.lower().endswith(".gguf"):
         raise UsageError(f"{path} looks like a text; after it, name the file to write")
     return None, path
 

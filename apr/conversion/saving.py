@@ -11,6 +11,7 @@ from apr.conversion.request import check_request
 from apr.conversion.targets import format_of
 from apr.storage.base import Bytes
 from apr.storage.sinks import Sink
+from apr.storage.urls import path_or_url
 from apr.tensors.arrays import tensors_of
 from apr.tensors.options import Path, SaveOptions
 from apr.tensors.reader import Reader
@@ -20,7 +21,7 @@ from apr.tensors.source import Source
 def save_model(model: object, path: Path, options: SaveOptions) -> Report:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the model, then a path, but the path is a {type(path).__name__}")
-    destination = os.fsdecode(path)
+    destination = path_or_url(path)
     return write_model(model, destination, format_of(destination, lenient=True), options)
 
 

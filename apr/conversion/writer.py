@@ -34,7 +34,7 @@ from apr.planning.refusals import missing_importance
 from apr.security.keys import Identity, Keyring, Protection
 from apr.storage.local import LocalFile
 from apr.storage.staging import Staging, create_staging, errors_naming
-from apr.storage.urls import is_url, public_name
+from apr.storage.urls import is_url, path_or_url, public_name
 from apr.tensors.arrays import Array, tensor_of
 from apr.tensors.data import Data, in_memory
 from apr.tensors.job import Job
@@ -63,7 +63,7 @@ class Writer:
                 f"a Writer cannot mix types, so quantize must be one of {types}, not {quantize!r}"
             )
         self._started = time.perf_counter()
-        name = os.fsdecode(path)
+        name = path_or_url(path)
         self._kind = format_of(name, lenient=True)
         self._options: SaveOptions = {**options}
         self._job = Job(options.get("threads"), options.get("progress"))

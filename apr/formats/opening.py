@@ -11,7 +11,7 @@ from apr.storage.base import Storage
 from apr.storage.folders import Folder, LocalFolder
 from apr.storage.local import LocalFile
 from apr.storage.paths import with_slashes
-from apr.storage.urls import Url, is_on_hub, is_url
+from apr.storage.urls import Url, is_on_hub, is_url, path_or_url
 from apr.storage.watch import watching
 from apr.tensors.options import Access, Path
 from apr.tensors.source import Source
@@ -23,7 +23,7 @@ Origin = Path | IO[bytes] | Storage
 def open_source(origin: Origin, access: Access) -> Source:
     """Open a path, a folder, `hf://owner/name`, a URL or a file object as a source."""
     if isinstance(origin, str | os.PathLike):
-        origin = os.fsdecode(origin)
+        origin = path_or_url(origin)
         if is_on_hub(origin):
             return _open_from_hub(origin, access)
         if os.path.isdir(origin):

@@ -1,6 +1,7 @@
 """fsspec's URLs: their parts, the names that are safe to show, and their file systems' errors."""
 
 import errno
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,11 +18,17 @@ _URL = re.compile(
     rf"(?P<path>.*?)(?P<query>(?(http)[?#]|\?(?=[\w-]+=)).*?)?(?:::(?P<outer>{_PROTOCOL}:(?::|//).*))?",
     re.DOTALL,
 )
+_FILE_URL_START = re.compile(r"^file://(/(?=[A-Za-z]:/))?")  # On Windows, a slash precedes the drive.
 _CONTAINER_BEFORE_AT = ("abfs", "abfss")  # as in abfs://CONTAINER@ACCOUNT.dfs.core.windows.net/PATH
 
 
 def is_url(name: str) -> bool:
     return "://" in name and bool(_URL.fullmatch(name))
+
+
+def path_or_url(name: str | os.PathLike[str]) -> str:
+    """Return a name as a string. A file:// URL becomes its path, which has more guards than a URL."""
+    return _FILE_URL_START.sub("", os.fsdecode(name))
 
 
 def is_on_hub(name: str) -> bool:

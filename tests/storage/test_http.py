@@ -174,7 +174,7 @@ def test_without_a_validator_a_new_size_still_tells(server, url):
 
 def test_a_file_of_another_protocol_that_is_replaced(path):
     apr.save(MODEL, path, sync=False)
-    with apr.open(f"file://{path}", check=False) as reader:
+    with apr.open(f"local://{path}", check=False) as reader:
         assert raw(reader["t0"]) == raw(MODEL["t0"])
         apr.save(OTHER, path, sync=False)
         with pytest.raises(apr.FormatError, match="has changed"):

@@ -23,6 +23,7 @@ import numpy as np
 import pytest
 
 import apr
+from apr.security import SigningKey
 from apr.storage.store import Store
 from tests import tiny
 from tests.s3 import KEY, SECRET, s3_server
@@ -459,8 +460,23 @@ def test_a_file_system_that_renames(tmp_path):
         for form in ("shards", "safetensors", "folder"):
             name, options, _ = FORMS[form]
             apr.save(model, f"local/{name}", **options)
-            apr.save(model, f"file://{tmp_path.as_posix()}/new/{name}", **options)
+            apr.save(model, f"local://{tmp_path.as_posix()}/new/{name}", **options)
         assert contents_of("new") == contents_of("local")
+
+
+def test_a_file_url_is_guarded_like_its_path(path, run):
+    url, signer = path.as_uri(), SigningKey.generate()
+    apr.save(MODEL, url, sign=signer)
+    for source, destination in ((url, url), (url, path), (path, url)):
+        with pytest.raises(apr.SignatureError):
+            apr.convert(source, destination)
+        assert "--drop-signature" in run("convert", source, destination, "--force", code=1).output
+    assert apr.verify(path, trust=signer.public_key).trusted
+
+    path.chmod(0o600)
+    private = path.stat().st_mode
+    apr.save(OTHER, url)
+    assert path.stat().st_mode == private
 
 
 @on_s3
