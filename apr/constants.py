@@ -2,7 +2,7 @@
 
 from enum import IntEnum, IntFlag
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 KIB = 1 << 10
 MIB = 1 << 20

@@ -46,3 +46,23 @@ def test_a_released_file_opens_whole(file, case):
 def test_every_layout_is_kept():
     formats = {apr.inspect(case.values[0]).format for case in CASES}
     assert formats >= {"streamed", "plain", "apr1", "v2"}
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(DATA.glob("releases/*/signed-release")), ids=lambda folder: folder.parent.name
+)
+def test_a_signed_release_still_verifies(folder):
+    assert apr.verify(folder, trust=KEYS["trust"]).trusted
+
+
+@pytest.mark.models
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")  # scikit-learn's warning about another version
+@pytest.mark.parametrize(
+    "file", sorted(DATA.glob("releases/*/estimator.apr")), ids=lambda file: file.parent.name
+)
+def test_a_released_estimator_still_predicts(file):
+    """It was fitted to y = 1 + 2a - 3b."""
+    import apr.sklearn
+
+    estimator = apr.sklearn.load(file, apr.ModelType.LINEAR_REGRESSION, trust=KEYS["trust"])
+    assert estimator.predict([[2, 5]]) == pytest.approx([-10])
