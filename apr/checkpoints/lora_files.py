@@ -6,7 +6,7 @@ from typing import Any
 
 from apr.errors import FormatError, UnsupportedError, located
 from apr.formats.huggingface.attachments import pipeline_files
-from apr.formats.huggingface.config import CONFIG, Files, Settings, as_json
+from apr.formats.huggingface.config import CONFIG, GENERATION_CONFIG, Files, Settings, as_json
 from apr.tensors.data import Data
 from apr.tensors.source import Source
 from apr.tokenizers.reading import TOKENIZER_CONFIG, TokenizerConfigJson, TokenizerJson
@@ -16,8 +16,6 @@ _TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 _TOKENIZER = (*_VOCABULARIES, TOKENIZER_CONFIG, "merges.txt", "added_tokens.json", "special_tokens_map.json")
 TOKENIZER_FILES = (*_TOKENIZER, *_TEMPLATES)
 
-_GENERATION = "generation_config.json"
-
 
 def tokenizer_files(files: Mapping[str, Data]) -> dict[str, Data]:
     """Return the tokenizer's files and the chat templates."""
@@ -26,7 +24,7 @@ def tokenizer_files(files: Mapping[str, Data]) -> dict[str, Data]:
 
 def changes_tokens(files: Mapping[str, Data]) -> bool:
     """Return whether an adapter's files can change the tokens, or those at which a reply ends."""
-    return bool(tokenizer_files(files)) or _GENERATION in files
+    return bool(tokenizer_files(files)) or GENERATION_CONFIG in files
 
 
 def has_vocabulary(files: Mapping[str, Data]) -> bool:
@@ -144,8 +142,8 @@ def with_end_tokens(
         ends.append(_ids(reader).get(_end_token(reader) or ""))
     for adapter in adapters:
         with located(adapter.name):
-            ends += _configured_ends(Files(adapter.files).json(_GENERATION, dict[str, Any]))
-    path = _GENERATION if _GENERATION in files else CONFIG
+            ends += _configured_ends(Files(adapter.files).json(GENERATION_CONFIG, dict[str, Any]))
+    path = GENERATION_CONFIG if GENERATION_CONFIG in files else CONFIG
     config = reader.json(path, dict[str, Any])
     old = _configured_ends(config)
     new = [end for end in dict.fromkeys(ends) if end not in (None, *old)]

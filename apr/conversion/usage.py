@@ -39,20 +39,13 @@ def usage_of(model: Source, target: Target) -> Usage:
 
 
 def _llama_cpp_command(keys: Keys) -> str | None:
-    architecture = lookup(keys, "general.architecture", str, None)
-    if lookup(keys, "general.type", str, None) == "adapter":
+    from apr.architectures.uses import SERVER_FLAGS, use_of
+
+    if (use := use_of(keys)) == "lora":
         return "llama-server -m BASE.gguf --lora {}"
     if "clip.vision.block_count" in keys:
         return "llama-server -m MODEL.gguf --mmproj {}"
-    if f"{architecture}.block_count" not in keys:
-        return None
-    from apr.architectures.pooling import POOLING, RANK
-
-    if pooling := lookup(keys, f"{architecture}.{POOLING}", int, 0):
-        return "llama-server -m {} " + ("--reranking" if pooling == RANK else "--embedding")
-    if not lookup(keys, f"{architecture}.attention.causal", bool, True):
-        return "llama-server -m {} --embedding --pooling mean"
-    return "llama-server -m {}"
+    return " ".join(["llama-server -m {}", *SERVER_FLAGS[use]]) if use else None
 
 
 def _apr_call(model: Source) -> str | None:

@@ -11,12 +11,12 @@ from apr.architectures.loader import first_difference, is_close, without_prefix
 from apr.architectures.pooling import POOLING
 from apr.errors import FormatError, UnsupportedError, located
 from apr.formats.gguf.metadata import RETYPED, with_metadata
-from apr.formats.huggingface.config import CONFIG, Files
+from apr.formats.huggingface.config import CONFIG, GENERATION_CONFIG, Files
 from apr.mapping import weights
 from apr.mapping.export import export_architecture
 from apr.mapping.families import family_of_keys
 from apr.mapping.provenance import restored_card
-from apr.mapping.sampling import GENERATION_CONFIG, restored_sampling
+from apr.mapping.sampling import restored_sampling
 from apr.metadata.gguf_values import Keys, lookup
 from apr.tensors.data import in_memory
 from apr.tensors.source import Naming, Source, Tensor

@@ -5,10 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from apr.errors import FormatError, UnsupportedError
-from apr.formats.huggingface.config import CONFIG, Files
+from apr.formats.huggingface.config import CONFIG, GENERATION_CONFIG, Files
 from apr.metadata.gguf_values import Keys, Kind, Value, lookup, typed
-
-GENERATION_CONFIG = "generation_config.json"
 
 _PREFIX = "general.sampling."
 _KINDS = {

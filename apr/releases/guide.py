@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
+from apr.architectures.uses import SERVER_FLAGS
 from apr.byte_sizes import format_size
 from apr.releases.checksums import SIGNATURE, SUMS
 from apr.releases.choice import beaten_by, recommended
@@ -59,8 +60,7 @@ def downloading(
 def running(model: Listed, projector: Listed | None, repository: Repository, traits: Traits) -> Iterator[str]:
     """Give the lines for each program that can run a GGUF file."""
     words = ["llama-server", "--model", *(["BASE.gguf", "--lora"] if model.use == "lora" else []), model.path]
-    if model.use in ("embedding", "reranking"):
-        words.append(f"--{model.use}")
+    words += SERVER_FLAGS[model.use or "model"]
     if projector:
         words += "--mmproj", projector.path
     if traits.usual_context:

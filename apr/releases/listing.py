@@ -5,10 +5,9 @@ from contextlib import closing
 from typing import NamedTuple
 
 from apr.architectures.builds import oldest_build
-from apr.architectures.pooling import POOLING, RANK
+from apr.architectures.uses import use_of
 from apr.dtypes import DTYPES
 from apr.formats.opening import open_source
-from apr.metadata.gguf_values import Keys, lookup
 from apr.releases.folder import Folder
 from apr.releases.record import File, Measurement, Order
 from apr.tensors.options import Access
@@ -23,7 +22,7 @@ class Listed(NamedTuple):
     bits_per_weight: float
     quantized: bool
     signer: str | None
-    use: str | None  # what llama.cpp takes it as: "model", "embedding", "reranking" or "lora"
+    use: str | None  # what llama.cpp takes it as, such as "model" or "embedding"
     oldest_build: int | None  # the oldest llama.cpp that runs it, if it needs a recent one
 
     @property
@@ -65,15 +64,3 @@ def _listed(folder: Folder, name: str, position: int) -> Listed:
         use=use_of(keys),
         oldest_build=oldest_build(keys, types, model.tensors) if keys else None,
     )
-
-
-def use_of(keys: Keys) -> str | None:
-    """Return what llama.cpp takes a file with these keys as, or None if it cannot run it."""
-    architecture = lookup(keys, "general.architecture", str, None)
-    if lookup(keys, "general.type", str, None) == "adapter":
-        return "lora"
-    if f"{architecture}.block_count" not in keys:
-        return None
-    if pooling := lookup(keys, f"{architecture}.{POOLING}", int, 0):
-        return "reranking" if pooling == RANK else "embedding"
-    return "model" if lookup(keys, f"{architecture}.attention.causal", bool, True) else "embedding"

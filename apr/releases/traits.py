@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from apr.architectures.keys import CONTEXT
 from apr.architectures.kv_cache import cache_size
+from apr.architectures.uses import use_of
 from apr.errors import AprError
 from apr.formats.opening import open_source
 from apr.mapping.to_gguf import to_gguf
 from apr.metadata.gguf_values import Keys, lookup
-from apr.releases.listing import use_of
 from apr.tensors.options import Access
 from apr.tokenizers.templates import CHAT_TEMPLATE
 

@@ -12,7 +12,7 @@ from apr.architectures.model_types import RUN_AS
 from apr.checkpoints import unpack
 from apr.checkpoints.wrappers import unwrapped
 from apr.errors import AprError, FormatError, UnsupportedError
-from apr.formats.huggingface.config import CONFIG, Files
+from apr.formats.huggingface.config import CONFIG, GENERATION_CONFIG, Files
 from apr.mapping.restore import to_hugging_face
 from apr.metadata.values import parse_json
 from apr.runner.config_folder import config_folder, is_read_by_transformers
@@ -20,7 +20,6 @@ from apr.tensors.data import in_memory
 from apr.tensors.source import Source
 from apr.tokenizers.derived import derived_files
 
-_GENERATION = "generation_config.json"
 _PROCESSORS = {"preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"}
 _VOCABULARIES = ("tokenizer.*", "vocab*", "*.model", "*.spm")
 _IN_MEMORY = "/dev/shm"
@@ -61,7 +60,7 @@ def read_pretrained(source: Source, advice: str = "", *, as_exported: bool = Fal
         elif any(fnmatchcase(name, pattern) for name in os.listdir(folder) for pattern in _VOCABULARIES):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, **local)
             tokenizer.name_or_path = source.name
-        if _GENERATION in source.files:
+        if GENERATION_CONFIG in source.files:
             generation = transformers.GenerationConfig.from_pretrained(folder, local_files_only=True)
     return Pretrained(source, config, tokenizer, generation)
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from msgspec import Struct, ValidationError, convert, field
 
 from apr.errors import FormatError, UnsupportedError
-from apr.formats.huggingface.config import Files, Settings
+from apr.formats.huggingface.config import GENERATION_CONFIG, Files, Settings
 from apr.formats.huggingface.pipeline import lowers_case
 from apr.tokenizers.traits import TokenizerTraits
 
@@ -95,7 +95,7 @@ class TokenizerFiles:
         self.has_file = TOKENIZER in self.files.paths
         self.file = self.files.json(TOKENIZER, TokenizerJson)
         self.config = self.files.json(TOKENIZER_CONFIG, TokenizerConfigJson)
-        self.generation = self.files.json("generation_config.json", dict[str, Any])
+        self.generation = self.files.json(GENERATION_CONFIG, dict[str, Any])
         self.lowers_case = lowers_case(self.files)
         self.class_name = (self.config.tokenizer_class or "").removesuffix("Fast")
         self.normalizers = steps_of(self.file.normalizer)

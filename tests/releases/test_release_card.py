@@ -132,6 +132,7 @@ def test_a_packed_checkpoint_is_named_and_can_be_added_to(tmp_path):
     [
         ({"tokenizer.ggml.pre": "minicpm5"}, "Use llama.cpp b9445 or newer"),
         ({"llama.pooling_type": 3}, "-Q8_0.gguf --embedding\n"),
+        ({"llama.attention.causal": False}, "-Q8_0.gguf --embedding --pooling mean\n"),
         ({"llama.pooling_type": 4}, "-Q8_0.gguf --reranking\n"),
     ],
 )

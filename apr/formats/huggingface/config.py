@@ -16,6 +16,7 @@ Shape = TypeVar("Shape")
 Item = TypeVar("Item")
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 _LARGEST_COUNT = (1 << 31) - 1
 _LARGEST_NUMBER = 3e38
 
