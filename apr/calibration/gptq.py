@@ -65,14 +65,11 @@ class Hessian:
         self.tokens, self.damping, self.of_outputs = 0, damping, of_outputs
         self.H = torch.zeros(columns, columns, device=device)  # Only the upper triangle is valid.
         self.DtX: torch.Tensor | None = None
-        # For `row_feedback.py`: some tokens' gradients at the outputs of attention's matrices, by name.
-        self.gradients: dict[str, torch.Tensor] = {}
 
     def to(self, device: torch.device) -> "Hessian":
         moved = Hessian(0, damping=self.damping, of_outputs=self.of_outputs)
         moved.tokens, moved.H = self.tokens, self.H.to(device)
         moved.DtX = None if self.DtX is None else self.DtX.to(device)
-        moved.gradients = {name: each.to(device) for name, each in self.gradients.items()}
         return moved
 
     def padded(self, columns: int) -> "Hessian":
@@ -89,9 +86,6 @@ class Hessian:
         self.H += other.H
         if other.DtX is not None:
             self.DtX = other.DtX if self.DtX is None else self.DtX.add_(other.DtX)
-        self.gradients = {
-            name: torch.cat([own, other.gradients[name]]) for name, own in self.gradients.items()
-        }
         return self
 
     def add(

@@ -83,8 +83,8 @@ class CalibrationModel:
         self.output = EmbeddingTensor("", None)
         if not self.runner.pooling:
             self.output = self._embedding_tensor(self.runner.model.get_output_embeddings(), Role.OUTPUT)
-        self._routers = self._origins_with({Role.ROUTER})
-        self._attention_inputs = self._origins_with({Role.QUERY, Role.KEY, Role.VALUE})
+        routers = (name for name, tensor in self.stored.items() if tensor.role is Role.ROUTER)
+        self._routers = {origin for name in routers for origin in self.placement.origins(name)}
 
     @classmethod
     def on_worker(cls, inputs: ModelInputs, numbers: slice, job: Job) -> Self:
@@ -156,11 +156,6 @@ class CalibrationModel:
     def routers(self, layer: Layer) -> list[Matrix]:
         return [matrix for matrix in layer.matrices if self._routers.issuperset(matrix.origins)]
 
-    def attention_inputs(self, layer: Layer) -> list[Matrix]:
-        """Return the matrices that give the layer's attention its queries, keys and values."""
-        dense = (matrix for matrix in layer.matrices if matrix.expert is None)
-        return [matrix for matrix in dense if self._attention_inputs.issuperset(matrix.origins)]
-
     def run_sequences(self, numbers: Sequence[int]) -> Iterator[Stream]:
         """Yield these sequences' stream before each layer and after the last, with one sequence in a batch.
 
@@ -183,10 +178,6 @@ class CalibrationModel:
         if missing := [number for number in numbers if number not in self._last_states]:
             deque(self.run_sequences(missing), maxlen=0)
         return Stream(self.runner.depth, [self._last_states[number] for number in numbers])
-
-    def _origins_with(self, roles: set[Role]) -> set[str]:
-        names = (name for name, tensor in self.stored.items() if tensor.role in roles)
-        return {origin for name in names for origin in self.placement.origins(name)}
 
     def _embedding_tensor(self, module: torch.nn.Module, role: Role) -> EmbeddingTensor:
         path = next(path for path, each in self.runner.model.named_modules() if each is module)

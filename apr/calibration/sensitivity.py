@@ -19,7 +19,6 @@ from apr.calibration.gptq import Hessian, column_importance
 from apr.calibration.model import CalibrationModel
 from apr.calibration.placement import MatrixPart
 from apr.calibration.pooled import pooled_gradient, pooled_inputs
-from apr.calibration.row_feedback import LOSS_LEFT
 from apr.planning.effort import Effort
 from apr.planning.losses import Sensitivity
 from apr.planning.padding import SUPER_BLOCK
@@ -29,7 +28,6 @@ from apr.runner.pretrained import translating_errors
 from apr.runner.products import Precision, linear
 from apr.runner.spill import Spilled
 from apr.runner.streams import Batch, Stream
-from apr.tensors.roles import Role
 from apr.tensors.steps import Activity
 
 _LABELS = 16  # how many are drawn for each token
@@ -60,9 +58,6 @@ def measure_sensitivities(model: CalibrationModel, names: list[str]) -> dict[str
             parts = model.placement.parts(names, layer.matrices)
             found |= {name: fisher.sensitivity(own) for name, own in parts.items()}
 
-    for own, each in found.items():
-        if model.stored[own].role in (Role.QUERY, Role.KEY):
-            found[own] = each._replace(scale=LOSS_LEFT * each.scale)
     if model.output.stored_name:
         found[model.output.stored_name] = output
     if name := model.embedding.stored_name:

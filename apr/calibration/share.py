@@ -16,7 +16,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +34,6 @@ from apr.calibration.imatrix import Collector
 from apr.calibration.model import CalibrationModel
 from apr.calibration.paired import OriginalPass, QuantizedPass
 from apr.calibration.placement import MatrixPart, read_rows
-from apr.calibration.row_feedback import attention_gradients, round_with_row_feedback
 from apr.calibration.trace import Trace
 from apr.dtypes import DType
 from apr.errors import located
@@ -106,8 +104,6 @@ class Share:
         model, layer = self._model, self._layer
         matrices = {part.matrix for name in wanted for part in self._parts[name]}
         trace = Trace(layer, self._probe, model.residual_stream)
-        attention = model.attention_inputs(layer) if matrices else []
-        self._gradients = attention_gradients(layer, self._original_stream.batches, attention)
         self._probe, layer.precision = trace.probe, Precision.FINE
         self._original = OriginalPass(trace, self._original_stream, matrices, model.routers(layer))
         with ExitStack() as stack:
@@ -131,10 +127,7 @@ class Share:
         return [[tuple(numbers[matrix] for matrix in group) for group in stage] for stage in stages]
 
     def hessian(self, group: GroupNumbers) -> Hessian:
-        matrices = [self._layer.matrices[number] for number in group]
-        hessian = self._quantized.hessian(matrices[0], self._damping)
-        hessian.gradients = {each.name: self._gradients[each] for each in matrices if each in self._gradients}
-        return hessian
+        return self._quantized.hessian(self._layer.matrices[group[0]], self._damping)
 
     def round_group(self, group: GroupNumbers, hessian: Hessian, portion: int, portions: int) -> list[Blocks]:
         """Correct a portion of each matrix's rows for the drift, and round them."""
@@ -156,7 +149,7 @@ class Share:
                         if (key := (length, part.inputs.numpy().tobytes())) not in factored:
                             factored[key] = gptq_blocks(hessian, part.inputs, length)
                         W = _corrected(weight, part, correction, of_outputs=hessian.of_outputs)
-                        rows = _rounded(W, part, factored[key], hessian, dtype, threads)
+                        rows = gptq(W, factored[key], dtype, threads, transposed=part.transposed)
                 found.append(Blocks(name, part.rows.start, rows))
         return found
 
@@ -186,7 +179,7 @@ class Share:
         del self._quantized
 
     def close_layer(self) -> None:
-        del self._original, self._gradients
+        del self._original
         self._layer_context.close()
 
     def run_finished_layer(self, finished: Sequence[Mapping[str, Data]]) -> None:
@@ -247,15 +240,6 @@ def precision_for(types: Types, stored: Mapping[str, Tensor]) -> Precision:
         if stored[name].role not in (Role.EMBEDDING, Role.OUTPUT)
     ]
     return Precision.FINE if sum(votes) >= 0 else Precision.ROUGH
-
-
-def _rounded(
-    W: torch.Tensor, part: MatrixPart, blocks: list[GptqBlock], hessian: Hessian, dtype: DType, threads: int
-) -> torch.Tensor:
-    round_rows = partial(gptq, blocks=blocks, dtype=dtype, threads=threads, transposed=part.transposed)
-    if part.transposed or (gradients := hessian.gradients.get(part.matrix.name)) is None:
-        return round_rows(W)
-    return round_with_row_feedback(W, part.outputs_of(gradients.T).T, round_rows, dtype)
 
 
 def _corrected(

@@ -196,7 +196,7 @@ def _additions(
         if not 0 <= i < len(residuals) - 1:
             continue
         if stated:
-            factor = stated.scale if layer.module_path(matrix) in stated.writers else None
+            factor = stated.scale if _module_path(layer, matrix) in stated.writers else None
         else:
             factor = _fitted_factor(product, residuals[i + 1] - residuals[i])
         if factor:
@@ -228,9 +228,13 @@ def _sublayers(
             continue
         if not last.matrix.name.endswith(".weight") or getattr(output, "ndim", 0) != 3:
             continue
-        bias = getattr(layer.module.get_submodule(layer.module_path(last.matrix)), "bias", None)
+        bias = getattr(layer.module.get_submodule(_module_path(layer, last.matrix)), "bias", None)
         if torch.equal(output.flatten(0, 1), last.product if bias is None else last.product + bias):
             padding = len(rest) if isinstance(result, tuple) else None
-            norm_name = stated and stated.writers.get(layer.module_path(last.matrix))
+            norm_name = stated and stated.writers.get(_module_path(layer, last.matrix))
             norm = layer.module.get_submodule(norm_name) if norm_name else None
             yield last.matrix, Sublayer(layer.module.get_submodule(name), inside, norm, bias, padding)
+
+
+def _module_path(layer: Layer, matrix: Matrix) -> str:
+    return matrix.name.removeprefix(f"{layer.prefix}.").removesuffix(".weight")

@@ -50,10 +50,6 @@ class Layer:
         precision = min(self.precision, Precision.FINE) if matrix.is_small else self.precision
         return linear(x, matrix.weight, None, precision)
 
-    def module_path(self, matrix: Matrix) -> str:
-        """Return where a matrix is in the layer's module, such as `self_attn.q_proj`."""
-        return matrix.name.removeprefix(f"{self.prefix}.").removesuffix(".weight")
-
     def release(self) -> None:
         """Let go of the weights, even if a caller still holds this layer or one of its matrices."""
         for matrix in self.matrices:

@@ -26,9 +26,6 @@ def sensitivities(folder):
 
 def test_it_predicts_the_divergence_that_noise_causes_in_transformers(torch, tmp_path, monkeypatch):
     monkeypatch.setattr("apr.calibration.sensitivity.column_importance", lambda hessian, _: hessian.H.diag())
-    monkeypatch.setattr(
-        "apr.calibration.sensitivity.LOSS_LEFT", 1
-    )  # This noise has no feedback of either kind.
     model = save_decoder(tmp_path, num_hidden_layers=2)
     found, tokens = sensitivities(tmp_path)
     expected = model(torch.from_numpy(tokens)).logits.log_softmax(-1)
