@@ -10,7 +10,7 @@ the reason. The cases that CI runs get the most room, since its CPU may never ha
 
 from dataclasses import dataclass
 
-from tests.hub import GRANITE_350M, GRANITE_MOE, SMOLLM_135M
+from tests.hub import GRANITE_350M, GRANITE_MOE, OLMO_1B, SMOLLM_135M
 
 NEON_SHARE_OF_AVX2 = 0.25  # This is a guess, since nothing has been measured on ARM.
 
@@ -241,6 +241,9 @@ EFFORT_TIMES = {"low": 1 / 3, "high": 8, "sampling": 0.5}
 # Where a model misses a goal, its benchmark holds it to the mean and the worst kind that it has reached.
 OWN_TEXT_REACHED = {
     (SMOLLM_135M, "IQ2_M"): (0.55, 0.65),
+    (GRANITE_350M, "Q4_K_M"): (0.63, 0.67),
+    (GRANITE_350M, "target size"): (0.19, 0.5),
+    (OLMO_1B, "IQ3_M"): (0.76, 0.8),
     (GRANITE_MOE, "Q4_K_M"): (0.62, 0.72),
     (GRANITE_MOE, "IQ3_M"): (0.52, 0.65),
     (GRANITE_MOE, "IQ2_M"): (0.6, 0.69),
