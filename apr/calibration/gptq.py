@@ -33,6 +33,9 @@ from apr.runner.layer import check_finite
 from apr.runner.products import Precision, add_product, linear
 
 _DAMP_PER_COLUMN = 0.5  # times columns / tokens, which is how noisy the measured correlations are
+# Where most columns are almost silent, the median's energy counts as at least this share of a loud one's.
+# Else they would take errors so large that their groups' scales are lost.
+_QUIETEST = 1e-3
 _DRIFT_SHARE = 0.75  # how much of the least-squares correction is applied
 _ROWS_AT_ONCE = 256  # rows of H that are mirrored or reordered at once, which stay in the cache
 _NESTED_RUNS = (32, 16, 8, 4, 1)  # the lengths of the kernels' groups and codewords
@@ -118,7 +121,10 @@ class Hessian:
     def column_norms(self) -> torch.Tensor:
         energy = self.symmetric.diagonal()
         live = energy[energy > torch.finfo(energy.dtype).eps ** 4]
-        return (energy + (float(live.median()) if len(live) else 1.0) * self.damping.energy_floor).sqrt()
+        if not len(live):
+            return (energy + self.damping.energy_floor).sqrt()
+        loud = live.quantile(0.99, interpolation="lower")
+        return (energy + float(max(live.median(), _QUIETEST * loud)) * self.damping.energy_floor).sqrt()
 
     def damped(self, strength: float = 1, order: torch.Tensor | None = None) -> torch.Tensor:
         """Return H, or these columns of it, divided by the column norms and then damped.

@@ -99,6 +99,25 @@ def test_columns_that_the_text_leaves_quiet_do_not_take_the_others_errors(torch)
     assert (rounded - weight)[:, ::8].norm() < 1.2 * (plain - weight)[:, ::8].norm()
 
 
+@pytest.mark.parametrize(("share", "size"), [(0.7, 1e-3), (0.97, 1e-4)])
+def test_a_majority_of_almost_silent_columns_does_not_swamp_the_scales(torch, share, size):
+    """A norm with many tiny weights gives such inputs."""
+    from apr.calibration.gptq import FOR_VARIED_TEXT, Hessian, gptq, gptq_blocks
+    from apr.runner.blocks import decode, encode
+
+    torch.manual_seed(0)
+    x = torch.randn(8192, 512) + 0.15 * torch.randn(8192, 32) @ torch.randn(32, 512)
+    seen, unseen = (x * torch.where(torch.rand(512) < share, size, 1)).chunk(2)
+    weight, dtype, hessian = torch.randn(64, 512), DTYPES["Q4_K"], Hessian(512, damping=FOR_VARIED_TEXT)
+    hessian.add(seen)
+    fed_back = gptq(weight, gptq_blocks(hessian, torch.arange(512), 256), dtype, 1)
+    weighted = encode(weight, dtype, 1, importance=seen.square().mean(0).numpy())
+    ours, plain = (
+        (unseen @ (decode(rows, dtype) - weight).T).square().sum() for rows in (fed_back, weighted)
+    )
+    assert ours < 2 * plain  # Without a bound on what they take, it is over 20 times as much.
+
+
 @pytest.mark.parametrize("rank", [1, 40, 900])
 def test_the_factorization_in_integers_is_lapacks_even_for_inputs_of_low_rank(torch, rank):
     from apr.calibration.cholesky import cholesky_, cholesky_solve_
