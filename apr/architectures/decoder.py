@@ -90,6 +90,7 @@ class Decoder(Architecture):
     mlp_bias: Bias = "never"
     # The modules of a layer whose product is added to the residual stream, alone and with no norm after it,
     # each with the norm that reads the stream before it. Calibration corrects the stream's drift in them.
+    # If there are none, it looks for writers itself.
     residual_writers: ClassVar[Mapping[str, str]] = {
         "self_attn.o_proj": "input_layernorm",
         "mlp.down_proj": "post_attention_layernorm",

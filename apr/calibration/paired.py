@@ -16,7 +16,8 @@ import torch
 from torch.nn import functional
 
 from apr.calibration.gptq import Damping, Hessian
-from apr.calibration.trace import LayerRun, Trace
+from apr.calibration.norms import NormPlace
+from apr.calibration.trace import Addition, LayerRun, NormedAddition, Trace
 from apr.runner.layer import Observer, Stop
 from apr.runner.matrices import Matrix
 from apr.runner.products import Precision
@@ -27,6 +28,7 @@ _LEAST_TOKENS_AT_ONCE = 512
 _KEPT = torch.bfloat16  # for what only the statistics will read, where its noise averages out
 _HEAVIEST_TOKEN = 2  # No token weighs more in a Hessian than this many median tokens.
 _LARGEST_DRIFT = 2  # times the median token's
+_GAIN_DAMPING = 0.1  # times the median of a norm's squared gains, some of which are 0
 
 _ByBatch = dict[Matrix, dict[int, Spilled]]
 
@@ -38,7 +40,8 @@ class PairedInputs(NamedTuple):
     # The original inputs or, for a matrix in the trace's `by_outputs`, the outputs that would bring the
     # quantized stream back to the original.
     target: torch.Tensor
-    residual_energy: torch.Tensor | None = None  # for a residual writer, |residual[i + 1]|² of each token
+    # For a residual writer, what later norms divide each token's squared error by, up to a constant.
+    divisors: torch.Tensor | None = None
 
 
 class OriginalPass(LayerRun):
@@ -54,6 +57,7 @@ class OriginalPass(LayerRun):
         super().__init__(trace.layer, trace.norms)
         self.trace, self._stream, self._spill = trace, stream, trace.layer.spill
         self.seen: _ByBatch = defaultdict(dict)  # inputs or outputs, by each group's first matrix
+        self.added_to: _ByBatch = defaultdict(dict)  # the residual stream, for a normed addition
         self.energies: dict[Matrix, dict[int, torch.Tensor]] = defaultdict(dict)
         self.routes: _ByBatch = {router: {} for router in routers}
         self._leaders = {group[0] for stage in trace.stages_with(wanted) for group in stage}
@@ -69,10 +73,14 @@ class OriginalPass(LayerRun):
             if matrix in self.routes:
                 self.routes[matrix][number] = self._spill.store(product)
             if matrix in self._leaders:
-                if addition := self.trace.additions.get(matrix):
-                    kept = product.add(self.residuals[addition.i], alpha=1 / addition.factor)
-                else:
-                    kept = (product if matrix in self.trace.by_outputs else x).to(_KEPT)
+                match self.trace.additions.get(matrix):
+                    case Addition(i, factor):
+                        kept = product.add(self.residuals[i], alpha=1 / factor)
+                    case NormedAddition(i):
+                        kept = product.to(_KEPT)
+                        self.added_to[matrix][number] = self._spill.store(self.residuals[i])
+                    case _:
+                        kept = (product if matrix in self.trace.by_outputs else x).to(_KEPT)
                 self.seen[matrix][number] = self._spill.store(kept)
             return product
 
@@ -98,12 +106,11 @@ class QuantizedPass(LayerRun):
         """Return the Hessian and the drift of the group that starts with this matrix."""
         of_outputs = leader in self._trace.by_outputs
         hessian = Hessian(leader.inputs, leader.view.device, damping, of_outputs=of_outputs)
-        for x, target, residual_energy in self.samples(leader):
-            if self.norms.replace_stream:
+        for x, target, divisors in self.samples(leader):
+            if self.norms.place is NormPlace.AFTER_SUM:
                 target = _with_capped_drift(target, self.layer.product(x, leader) if of_outputs else x)
-            if residual_energy is not None:
-                # The next norm divides each token's error by the size of its residual, so weigh it likewise.
-                relative = (residual_energy.median() / residual_energy).nan_to_num(1)
+            if divisors is not None:
+                relative = (divisors.median() / divisors).nan_to_num(1)
                 scale = relative.clamp(max=_HEAVIEST_TOKEN).sqrt()[:, None]
                 x, target = x * scale, target.mul_(scale)
             if hessian.of_outputs:  # The drift is a small difference of these sums, so they must be precise.
@@ -149,10 +156,21 @@ class QuantizedPass(LayerRun):
             sample = self._paired(leader, number, seen.pop())
             if ended:
                 self._last_inputs[leader][number] = self._spill.store(sample.inputs)
-            if addition := self._trace.additions.get(leader):
-                sample.target.sub_(self.residuals[addition.i], alpha=1 / addition.factor)
-                sample = sample._replace(residual_energy=self._original.energies[leader][number])
-            yield sample
+            yield self._with_residual(sample, leader, number) if leader in self._trace.additions else sample
+
+    def _with_residual(self, sample: PairedInputs, writer: Matrix, number: int) -> PairedInputs:
+        """Make a residual writer's target cancel the drift of the stream that it adds to."""
+        x, target, _ = sample
+        divisors = self._original.energies[writer][number]
+        match self._trace.additions[writer]:
+            case Addition(i, factor):
+                target.sub_(self.residuals[i], alpha=1 / factor)
+            case NormedAddition(i, gains):
+                drift = self._original.added_to[writer][number].load() - self.residuals[i]
+                mean_squares = target.square().mean(1)
+                target += _before_norm(drift, gains) * mean_squares.sqrt()[:, None]
+                divisors = divisors * mean_squares
+        return PairedInputs(x, target, divisors)
 
     def _expert_inputs(self, leaders: list[Matrix]) -> _ByBatch:
         """Collect each expert's inputs. The layer must run to its end, so unfinished matrices give zeros."""
@@ -219,6 +237,16 @@ def _with_capped_drift(target: torch.Tensor, found: torch.Tensor) -> torch.Tenso
     drift = target - found
     sizes = drift.norm(dim=1, keepdim=True)
     return found + drift * (_LARGEST_DRIFT * sizes.median() / sizes).nan_to_num(1).clamp(max=1)
+
+
+def _before_norm(change: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
+    """Return what to add to a norm's input, in units of its rms, for about this change in its output.
+
+    A norm's output has a fixed size, so a step that is larger than the input itself would only crowd it out.
+    """
+    squares = gains.square()
+    step = change * (gains / (squares + _GAIN_DAMPING * squares.median())).nan_to_num(0)
+    return step / step.square().mean(1, keepdim=True).sqrt().clamp(min=1)
 
 
 def _unchanged(x: torch.Tensor) -> torch.Tensor:

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from apr.architectures.decoder import ResidualStream
+from apr.calibration.norms import NormPlace, Norms, fitted_factor, fitted_gains, guessed_norms
 from apr.runner.layer import Layer, Observer
 from apr.runner.matrices import Matrix
 from apr.runner.products import linear
 from apr.runner.spill import map_leaves
 from apr.runner.streams import Batch, State
-
-_LARGEST_MISFIT = 1e-2  # relative to the change in the residual stream
 
 Group = list[Matrix]
 """A group's matrices share their inputs, as Q, K and V do. Each expert is a group of its own."""
@@ -28,14 +27,21 @@ class ProductCall(NamedTuple):
     matrix: Matrix
     inputs: torch.Tensor
     product: torch.Tensor
-    norm: int  # the number of the latest norm before it
+    residual: int  # the number of the latest residual before it
 
 
 class Addition(NamedTuple):
-    """residual[i + 1] = residual[i] + factor * output, where residual[i] is the input of the i-th norm."""
+    """residual[i + 1] = residual[i] + factor * output, for the stream's values within a layer."""
 
     i: int
     factor: float
+
+
+class NormedAddition(NamedTuple):
+    """residual[i + 1] = residual[i] + gains * output / rms(output), with a gain for each channel."""
+
+    i: int
+    gains: torch.Tensor
 
 
 class Sublayer(NamedTuple):
@@ -48,26 +54,17 @@ class Sublayer(NamedTuple):
     padding: int | None  # how many Nones follow the output, if the result is a tuple
 
 
-class Norms(NamedTuple):
-    """The norms that read a layer's residual stream."""
-
-    modules: Collection[torch.nn.Module]
-    # In a post-norm layer, as in BERT, the stream goes on from each norm's output. So its residuals are the
-    # layer's input, and then each norm's input and output.
-    replace_stream: bool = False
-
-
 class LayerRun:
-    """Runs batches through a layer, and sees the residual stream at the input of these `norms`."""
+    """Runs batches through a layer, and sees the residual stream at these `norms`."""
 
     def __init__(self, layer: Layer, norms: Norms) -> None:
         self.layer, self.norms = layer, norms
-        self.residuals: list[torch.Tensor] = []  # in the latest batch: each norm's input, then the output
+        self.residuals: list[torch.Tensor] = []  # in the latest batch, before and after each branch
 
     def run_batch(self, batch: Batch, observe: Observer, watch: Observer | None = None) -> State:
         """Run one batch. `observe` sees only a matrix's first use, and `watch` sees every use."""
         state, used = batch.state(), set()
-        shape, self.residuals = state[0].shape, []
+        shape, place, self.residuals = state[0].shape, self.norms.place, []
 
         def at_first_use(matrix: Matrix, x: torch.Tensor) -> object:
             if watch:
@@ -76,44 +73,52 @@ class LayerRun:
             used.add(matrix)
             return observe(matrix, x) if is_first else None
 
-        def note_residual(_: object, inputs: tuple[torch.Tensor, ...]) -> None:
-            if inputs and inputs[0].shape == shape:
-                self.residuals.append(inputs[0].reshape(-1, shape[-1]))
+        def note(residual: torch.Tensor) -> None:
+            if residual.shape == shape:
+                self.residuals.append(residual.reshape(-1, shape[-1]))
 
-        def note_output(_: object, __: object, output: torch.Tensor) -> None:
-            note_residual(None, (output,))
+        def note_norm(_: object, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+            if place is NormPlace.AFTER_BRANCH:
+                note(self.residuals[-1].view(shape) + output)
+            elif inputs:
+                note(inputs[0])
+            if place is NormPlace.AFTER_SUM:
+                note(output)
 
-        if self.norms.replace_stream:
-            note_residual(None, (state[0],))
+        if place is not NormPlace.BEFORE_BRANCH:
+            note(state[0])
         with torch.no_grad(), ExitStack() as hooks:
             for norm in self.norms.modules:
-                hooks.enter_context(norm.register_forward_pre_hook(note_residual))
-                if self.norms.replace_stream:
-                    hooks.enter_context(norm.register_forward_hook(note_output))
+                hooks.enter_context(norm.register_forward_hook(note_norm))
             state = self.layer.forward(batch, state, at_first_use)
-        note_residual(None, (state[0],))
+        if place is NormPlace.BEFORE_BRANCH:
+            note(state[0])
         return state
 
 
 class Trace(LayerRun):
     """Runs a `probe` of a few tokens through a layer. Its own `probe` is then ready for the next layer.
 
-    `stated` is what the model's family says of its residual stream. Without that, every module with "Norm" in
-    its class's name is taken to read the stream, and a numerical fit finds the matrices that write to it.
+    `stated` is what the model's family says of its residual stream. If that names no writers, numerical fits
+    find the norms' place and the matrices that write to the stream.
     """
 
     def __init__(self, layer: Layer, probe: Batch, stated: ResidualStream | None) -> None:
         children = dict(layer.module.named_children())
         names = set(stated.writers.values()) if stated else set()
-        if stated is None or not names <= children.keys():  # transformers may rename a norm.
+        if not names or not names <= children.keys():  # transformers may rename a norm.
             stated = None
-        norms = Norms([children[name] for name in names]) if stated else _guessed_norms(layer, probe)
+        norms = Norms([children[name] for name in names]) if stated else guessed_norms(layer, probe)
         super().__init__(layer, norms)
         calls, results = self._run_probe(probe)
         self.stages = list(_stages(layer, calls))  # The groups of one stage are experts, which take turns.
         alone = {group[0] for stage in self.stages for group in stage if len(group) == 1}
         dense = [call for call in calls if call.matrix in alone and call.matrix.expert is None]
-        self.additions = dict(_additions(layer, dense, self.residuals, stated))
+        self.additions: dict[Matrix, Addition | NormedAddition] = dict(
+            _normed_additions(dense, self.residuals)
+            if norms.place is NormPlace.AFTER_BRANCH
+            else _additions(layer, dense, self.residuals, stated)
+        )
         self.sublayers = dict(_sublayers(layer, dense, results, stated))  # by their last matrix
         narrow = {matrix for matrix in alone if 2 * matrix.outputs < matrix.inputs}
         # The drift of these is measured in their outputs, to include the residual's or because it is cheaper.
@@ -156,19 +161,6 @@ class Trace(LayerRun):
         return [stage for stage in stages if stage]
 
 
-def _guessed_norms(layer: Layer, probe: Batch) -> Norms:
-    """Return the layer's own norms or, if its result is the output of a norm, those of its sublayers too."""
-    norms = [module for module in layer.module.modules() if "Norm" in type(module).__name__]
-    outputs: list[torch.Tensor] = []
-    with torch.no_grad(), ExitStack() as hooks:
-        for norm in norms:
-            hooks.enter_context(norm.register_forward_hook(lambda *call: outputs.append(call[2])))
-        result = layer.forward(probe, probe.state())[0]
-    if outputs and outputs[-1] is result:
-        return Norms(norms, replace_stream=True)
-    return Norms([child for child in layer.module.children() if child in norms])
-
-
 def _stages(layer: Layer, calls: Sequence[ProductCall]) -> Iterator[list[Group]]:
     stages: list[tuple[torch.Tensor, list[str]]] = []
     for matrix, x, _, _ in calls:
@@ -198,18 +190,18 @@ def _additions(
         if stated:
             factor = stated.scale if _module_path(layer, matrix) in stated.writers else None
         else:
-            factor = _fitted_factor(product, residuals[i + 1] - residuals[i])
+            factor = fitted_factor(product, residuals[i + 1] - residuals[i])
         if factor:
             yield matrix, Addition(i, factor)
 
 
-def _fitted_factor(product: torch.Tensor, change: torch.Tensor) -> float | None:
-    """Return the factor for which change = factor * product + some bias, if one fits."""
-    if product.shape != change.shape:
-        return None
-    product, change = product - product.mean(0), change - change.mean(0)
-    factor = (product * change).sum() / product.square().sum()
-    return float(factor) if (change - factor * product).norm() < _LARGEST_MISFIT * change.norm() else None
+def _normed_additions(
+    calls: Sequence[ProductCall], residuals: Sequence[torch.Tensor]
+) -> Iterator[tuple[Matrix, NormedAddition]]:
+    """Pair each norm with the last product before it."""
+    for matrix, _, product, i in {call.residual: call for call in calls}.values():
+        if i + 1 < len(residuals) and product.shape == residuals[i].shape:
+            yield matrix, NormedAddition(i, fitted_gains(product, residuals[i + 1] - residuals[i]))
 
 
 def _sublayers(

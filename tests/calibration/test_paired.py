@@ -27,14 +27,16 @@ def open_model(folder, tokens=512):
 
 
 def writers(model, residual_stream):
-    """Return the factor of each matrix that writes to the residual stream, by its name and its norm."""
-    from apr.calibration.trace import Trace
+    """Return the factor of each matrix that adds directly to the residual stream, by its name and place."""
+    from apr.calibration.trace import Addition, Trace
 
     probe, found = model.runner.start(TOKENS).batches[0], {}
     for index in range(model.runner.depth):
         with model.runner.layer(index) as layer:
             trace = Trace(layer, probe, residual_stream)
-            found |= {(matrix.name, i): factor for matrix, (i, factor) in trace.additions.items()}
+            for matrix, addition in trace.additions.items():
+                if isinstance(addition, Addition):
+                    found[matrix.name, addition.i] = addition.factor
             probe = trace.probe
     return found
 
@@ -111,3 +113,49 @@ def test_each_group_gets_the_inputs_and_the_drift_that_transformers_shows(torch,
         hidden = quantized.finish().batches[0].hidden().flatten(0, 1)
     torch.testing.assert_close(hidden, activations()["output"], atol=1e-4, rtol=0)
     assert groups == [["q_proj", "k_proj", "v_proj"], ["o_proj"], ["gate_proj", "up_proj"], ["down_proj"]]
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("olmo2", ["o_proj", "down_proj"]),
+        ("gemma2", ["o_proj", "down_proj"]),
+        ("gemma4", ["o_proj", "down_proj"]),
+        ("gemma4-all", []),  # Its feed-forward network's output passes two norms.
+    ],
+)
+def test_a_writer_is_found_through_the_norm_that_follows_it(torch, tmp_path, family, expected):
+    from apr.calibration.trace import Trace
+
+    model = open_model(save_tiny_model(tmp_path, TINY[family]))
+    with model.runner.layer(0) as layer:
+        trace = Trace(layer, model.runner.start(TOKENS).batches[0], model.residual_stream)
+        assert [matrix.name.split(".")[-2] for matrix in trace.additions] == expected
+        norms = layer.module.post_attention_layernorm, layer.module.post_feedforward_layernorm
+        for (_, gains), norm in zip(trace.additions.values(), norms, strict=False):
+            torch.testing.assert_close(gains, norm(torch.ones_like(gains)), rtol=0.01, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["olmo2", "gemma2"])
+def test_a_target_cancels_the_drift_through_the_norm_that_follows_it(torch, tmp_path, family):
+    """In transformers, attention's target stands in for its output, and must bring the stream back."""
+    from apr.calibration.paired import OriginalPass, QuantizedPass
+    from apr.calibration.trace import Trace
+
+    whole = save_decoder(tmp_path, family, num_hidden_layers=4)
+    norm, seen = whole.model.layers[0].post_attention_layernorm, []
+    norm.register_forward_hook(lambda _, __, output: seen.append(output.flatten(0, 1)))
+    whole(torch.from_numpy(TOKENS))
+    model = open_model(tmp_path)
+    stream = model.runner.start(TOKENS)
+    (batch,) = stream.batches
+    drift = 0.1 * seen[0].std() * torch.randn_like(batch.hidden())
+    with model.runner.layer(0) as layer:
+        drifted = batch.with_state(batch.state() | {0: batch.hidden() + drift}, layer.spill)
+        original = OriginalPass(Trace(layer, batch, model.residual_stream), stream, layer.matrices, [])
+        original.run()
+        quantized = QuantizedPass(original, stream._replace(batches=[drifted]))
+        [sample] = quantized.samples(next(iter(original.trace.additions)))
+    expected = seen[0]
+    left = drift.flatten(0, 1) + norm(sample.target) - expected
+    assert left.norm() < 0.3 * drift.norm()
