@@ -39,8 +39,9 @@ class _Group(NamedTuple):
     inputs: int
     outputs: int
     used: float  # the share of the tokens that reach it
-    is_last: bool  # whether it ends its sublayer, so that its drift is measured in its outputs
+    is_last: bool  # whether it ends its sublayer or expert
     is_spilled: bool
+    by_outputs: bool = False  # whether its drift is measured in its outputs
 
 
 class Cost:
@@ -71,11 +72,13 @@ class Cost:
         """The most bytes that wait in the temporary folder. Most inputs take half, as bfloat16."""
 
         def values(group: _Group) -> float:
-            inputs, outputs, used, is_last, is_spilled = group
+            inputs, outputs, used, is_last, is_spilled, by_outputs = group
             if used == 1:
                 return self._tokens * (inputs + 1.5 * outputs if is_last else inputs / 2)
             # Both streams' inputs are kept. Then the first matrix's products take the place of its inputs.
             kept = inputs if is_last else inputs / 2 + max(inputs / 2, outputs)
+            if by_outputs:  # The original outputs and the residual's drift replace the original inputs.
+                kept += outputs - inputs / 2
             return self._tokens * used * kept + 2 * inputs * outputs * is_spilled
 
         streams = self._width * ((3 + self._files) * self._tokens + self._prepared)
@@ -124,7 +127,7 @@ class Cost:
 
     def _statistics_seconds(self, group: _Group, rates: Rates) -> float:
         """Return the time of one token's part in a group's Hessian and drift."""
-        if group.is_last and group.used == 1:
+        if group.by_outputs:
             products = group.inputs * (group.inputs / 2 + group.outputs) * rates.product
         else:
             products = 1.5 * group.inputs**2 * rates.coarse
@@ -132,7 +135,7 @@ class Cost:
 
     def _factoring_seconds(self, group: _Group, rates: Rates) -> float:
         """Return the time of a group's factors, and of the products that correct and update its weights."""
-        drifts = group.outputs if group.is_last and group.used == 1 else group.inputs
+        drifts = group.outputs if group.by_outputs else group.inputs
         solving = (group.inputs / 3 + drifts) * rates.factoring + 10 * rates.moving
         return group.inputs**2 * (solving + 1.5 * group.outputs * rates.product)
 
@@ -144,6 +147,7 @@ class Cost:
         sublayers: Mapping[tuple[str, int | None], list[Matrix]] = defaultdict(list)
         for matrix in matrices:
             sublayers[matrix.name.removesuffix(".weight").rpartition(".")[0], matrix.expert].append(matrix)
+        has_shared_expert = any("shared" in matrix.name for matrix in matrices)
         for own in sublayers.values():
             is_routed = own[0].expert is not None and not isinstance(own[0], RowGroup)
             used = min(1, top_k / experts[own[0].name]) if is_routed else 1
@@ -151,7 +155,8 @@ class Cost:
             writers = [matrix for matrix in own if matrix.outputs == self._width and len(own) > 1]
             last = max(reversed(writers), key=lambda matrix: matrix.inputs != self._width, default=None)
             if last:
-                yield _Group(last.inputs, last.outputs, used, True, is_spilled)
+                by_outputs = not (is_routed and has_shared_expert)
+                yield _Group(last.inputs, last.outputs, used, True, is_spilled, by_outputs)
             outputs: Counter[int] = Counter()
             for matrix in own:
                 outputs[matrix.inputs] += 0 if matrix is last else matrix.outputs

@@ -40,8 +40,17 @@ class PairedInputs(NamedTuple):
     # The original inputs or, for a matrix in the trace's `by_outputs`, the outputs that would bring the
     # quantized stream back to the original.
     target: torch.Tensor
-    # For a residual writer, what later norms divide each token's squared error by, up to a constant.
+    # What each token's squared error is divided by, up to a constant: by the norms after a residual writer,
+    # and by an expert's routing weight.
     divisors: torch.Tensor | None = None
+
+
+class _ExpertInputs(NamedTuple):
+    """What an expert's matrix got from one batch of a quantized stream."""
+
+    inputs: Spilled
+    divisors: torch.Tensor | None = None
+    residual_drift: Spilled | None = None  # what its outputs would have to make up for
 
 
 class OriginalPass(LayerRun):
@@ -59,6 +68,8 @@ class OriginalPass(LayerRun):
         self.seen: _ByBatch = defaultdict(dict)  # inputs or outputs, by each group's first matrix
         self.added_to: _ByBatch = defaultdict(dict)  # the residual stream, for a normed addition
         self.energies: dict[Matrix, dict[int, torch.Tensor]] = defaultdict(dict)
+        # If the experts write to the residual stream, its values before them and its energy after them.
+        self.around_experts: dict[int, tuple[Spilled, torch.Tensor]] = {}
         self.routes: _ByBatch = {router: {} for router in routers}
         self._leaders = {group[0] for stage in trace.stages_with(wanted) for group in stage}
 
@@ -88,6 +99,11 @@ class OriginalPass(LayerRun):
         for matrix, (i, _) in self.trace.additions.items():
             if matrix in self._leaders:
                 self.energies[matrix][number] = self.residuals[i + 1].norm(dim=-1).square()
+        if (addition := self.trace.experts.addition) and self._leaders.intersection(
+            self.trace.experts.writers
+        ):
+            before, after = self.residuals[addition.i : addition.i + 2]
+            self.around_experts[number] = self._spill.store(before), after.norm(dim=-1).square()
         return batch.with_state(state, self._spill)
 
 
@@ -100,7 +116,7 @@ class QuantizedPass(LayerRun):
         self._stream, self._spill = stream, original.layer.spill
         self._products: _ByBatch = defaultdict(dict, {key: {**kept} for key, kept in original.routes.items()})
         self._last_inputs: _ByBatch = defaultdict(dict)  # of each finished sublayer's last matrix
-        self._waiting: _ByBatch = {}  # the inputs of the current stage's experts
+        self._waiting: dict[Matrix, dict[int, _ExpertInputs]] = {}  # of the current stage's experts
 
     def hessian(self, leader: Matrix, damping: Damping) -> Hessian:
         """Return the Hessian and the drift of the group that starts with this matrix."""
@@ -127,7 +143,7 @@ class QuantizedPass(LayerRun):
         if stage and leader not in self._waiting:
             self._waiting = self._expert_inputs(stage)
         inputs = self._waiting.pop(leader, {})
-        return _merged(self._paired(leader, number, x.load().float()) for number, x in inputs.items())
+        return _merged(self._expert_sample(leader, number, each) for number, each in inputs.items())
 
     def finish(self) -> Stream:
         """Return the quantized stream after the layer."""
@@ -172,21 +188,48 @@ class QuantizedPass(LayerRun):
                 divisors = divisors * mean_squares
         return PairedInputs(x, target, divisors)
 
-    def _expert_inputs(self, leaders: list[Matrix]) -> _ByBatch:
+    def _expert_inputs(self, leaders: list[Matrix]) -> dict[Matrix, dict[int, _ExpertInputs]]:
         """Collect each expert's inputs. The layer must run to its end, so unfinished matrices give zeros."""
-        inputs: _ByBatch = {leader: {} for leader in leaders}
+        inputs: dict[Matrix, dict[int, _ExpertInputs]] = {leader: {} for leader in leaders}
         final = self._trace.before(leaders[0])
 
         def keep(number: int, matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
             if matrix in inputs:
-                inputs[matrix][number] = self._spill.store(x.to(_KEPT))
+                inputs[matrix][number] = _ExpertInputs(self._spill.store(x.to(_KEPT)))
             if matrix in final or matrix in self._original.routes:
                 return self._product(number, matrix, x, keep=True)
             return x.new_zeros(len(x), matrix.outputs)
 
         for number in range(len(self._stream.batches)):
             self._replay(number, partial(keep, number))
+            if leaders[0] in self._trace.experts.matrices:
+                reached = [leader for leader in leaders if number in inputs[leader]]
+                for leader, routed in zip(reached, self._routed(reached, number), strict=True):
+                    inputs[leader][number] = _ExpertInputs(inputs[leader][number].inputs, *routed)
         return inputs
+
+    def _routed(self, leaders: list[Matrix], number: int) -> Iterator[tuple[torch.Tensor, Spilled | None]]:
+        """Yield each expert's divisors and residual drift, for the batch that has just run."""
+        routing, (_, addition, writers) = self.routing, self._trace.experts
+        assert routing
+        drift, energies = None, torch.ones_like(routing.weights[:, 0])
+        if addition and any(leader in writers for leader in leaders):
+            before, energies = self._original.around_experts[number]
+            # If each of a token's experts adds this, their weighted sum cancels the drift.
+            gain = addition.factor * routing.weights.sum(1, keepdim=True)
+            drift = ((before.load() - self.residuals[addition.i]) / gain).nan_to_num(0, 0, 0).to(_KEPT)
+        for leader in leaders:
+            tokens, weights = routing.share_of(leader.expert or 0)
+            yield (
+                energies[tokens] / weights.square(),
+                None if drift is None else self._spill.store(drift[tokens]),
+            )
+
+    def _expert_sample(self, leader: Matrix, number: int, kept: _ExpertInputs) -> PairedInputs:
+        x, target, _ = self._paired(leader, number, kept.inputs.load().float())
+        if kept.residual_drift:
+            target += kept.residual_drift.load()
+        return PairedInputs(x, target, kept.divisors)
 
     def _replay(self, number: int, observe: Observer) -> State:
         """Run a batch, and skip each sublayer up to its last matrix if that one's inputs are known."""
@@ -258,9 +301,11 @@ def _merged(samples: Iterable[PairedInputs]) -> Iterator[PairedInputs]:
     waiting: list[PairedInputs] = []
 
     def joined() -> PairedInputs:
-        inputs, targets, _ = zip(*waiting, strict=True)
+        inputs, targets, divisors = zip(*waiting, strict=True)
         waiting.clear()
-        return PairedInputs(torch.cat(inputs), torch.cat(targets))
+        return PairedInputs(
+            torch.cat(inputs), torch.cat(targets), None if divisors[0] is None else torch.cat(divisors)
+        )
 
     for sample in samples:
         waiting.append(sample)

@@ -11,6 +11,7 @@ import torch
 
 from apr.architectures.decoder import ResidualStream
 from apr.calibration.norms import NormPlace, Norms, fitted_factor, fitted_gains, guessed_norms
+from apr.calibration.routing import Routing, module_of_experts, routed_matrices
 from apr.runner.layer import Layer, Observer
 from apr.runner.matrices import Matrix
 from apr.runner.products import linear
@@ -44,6 +45,15 @@ class NormedAddition(NamedTuple):
     gains: torch.Tensor
 
 
+class Experts(NamedTuple):
+    """A layer's routed experts, if their `Routing` is known."""
+
+    matrices: Collection[Matrix]
+    # If their weighted sum alone is added to the residual stream: how, and each expert's last matrix.
+    addition: Addition | None = None
+    writers: Collection[Matrix] = ()
+
+
 class Sublayer(NamedTuple):
     """A child of the layer, such as its attention, whose result is just the output of its last matrix."""
 
@@ -60,6 +70,8 @@ class LayerRun:
     def __init__(self, layer: Layer, norms: Norms) -> None:
         self.layer, self.norms = layer, norms
         self.residuals: list[torch.Tensor] = []  # in the latest batch, before and after each branch
+        self.routing: Routing | None = None  # in the latest batch
+        self.experts_module = module_of_experts(layer)
 
     def run_batch(self, batch: Batch, observe: Observer, watch: Observer | None = None) -> State:
         """Run one batch. `observe` sees only a matrix's first use, and `watch` sees every use."""
@@ -85,11 +97,18 @@ class LayerRun:
             if place is NormPlace.AFTER_SUM:
                 note(output)
 
+        def note_routing(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self.routing = Routing.of_call([*args, *kwargs.values()])
+
         if place is not NormPlace.BEFORE_BRANCH:
             note(state[0])
         with torch.no_grad(), ExitStack() as hooks:
             for norm in self.norms.modules:
                 hooks.enter_context(norm.register_forward_hook(note_norm))
+            if self.experts_module is not None:
+                hooks.enter_context(
+                    self.experts_module.register_forward_pre_hook(note_routing, with_kwargs=True)
+                )
             state = self.layer.forward(batch, state, at_first_use)
         if place is NormPlace.BEFORE_BRANCH:
             note(state[0])
@@ -120,9 +139,10 @@ class Trace(LayerRun):
             else _additions(layer, dense, self.residuals, stated)
         )
         self.sublayers = dict(_sublayers(layer, dense, results, stated))  # by their last matrix
+        self.experts = _experts(layer, calls, self.routing, self.residuals) if self.routing else Experts(())
         narrow = {matrix for matrix in alone if 2 * matrix.outputs < matrix.inputs}
         # The drift of these is measured in their outputs, to include the residual's or because it is cheaper.
-        self.by_outputs = narrow.union(self.additions)
+        self.by_outputs = narrow.union(self.additions, self.experts.writers)
 
     def _run_probe(self, probe: Batch) -> tuple[list[ProductCall], list[tuple[str, Any]]]:
         """Return the products, and what each child of the layer returned at each call."""
@@ -202,6 +222,28 @@ def _normed_additions(
     for matrix, _, product, i in {call.residual: call for call in calls}.values():
         if i + 1 < len(residuals) and product.shape == residuals[i].shape:
             yield matrix, NormedAddition(i, fitted_gains(product, residuals[i + 1] - residuals[i]))
+
+
+def _experts(
+    layer: Layer, calls: Sequence[ProductCall], routing: Routing, residuals: Sequence[torch.Tensor]
+) -> Experts:
+    """Check the probe's routing against what the experts got, and see where their outputs went."""
+    matrices = set(routed_matrices(layer))
+    routed = [(call, *routing.share_of(call.matrix.expert or 0)) for call in calls if call.matrix in matrices]
+    if not routed or not torch.equal(routed[0][0].inputs, routing.inputs[routed[0][1]]):
+        return Experts(())
+    if any(len(call.inputs) != len(tokens) for call, tokens, _ in routed):
+        return Experts(())
+    last, i = routed[-1][0].matrix, routed[-1][0].residual
+    if not 0 <= i < len(residuals) - 1:
+        return Experts(matrices)
+    total = routing.inputs.new_zeros(len(routing.inputs), last.outputs)
+    for call, tokens, weights in routed:
+        if call.matrix.name == last.name:
+            total.index_add_(0, tokens, call.product * weights[:, None])
+    if not (factor := fitted_factor(total, residuals[i + 1] - residuals[i])):
+        return Experts(matrices)
+    return Experts(matrices, Addition(i, factor), {each for each in matrices if each.name == last.name})
 
 
 def _sublayers(

@@ -159,3 +159,43 @@ def test_a_target_cancels_the_drift_through_the_norm_that_follows_it(torch, tmp_
     expected = seen[0]
     left = drift.flatten(0, 1) + norm(sample.target) - expected
     assert left.norm() < 0.3 * drift.norm()
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
+def test_the_experts_targets_cancel_the_drift_and_count_by_their_routing_weights(torch, tmp_path, family):
+    """The targets are mixed with the weights of transformers' router, and must give its layer's output."""
+    from apr.calibration.paired import OriginalPass, QuantizedPass
+    from apr.calibration.trace import Trace
+    from apr.runner.products import Precision
+
+    whole = save_decoder(tmp_path, family, num_hidden_layers=1)
+    module, seen = whole.model.layers[0], {}
+    experts = next(each for name, each in module.named_modules() if name.endswith(".experts"))
+    experts.register_forward_pre_hook(lambda _, arguments: seen.update(routing=arguments[1:]))
+    module.post_attention_layernorm.register_forward_pre_hook(lambda _, x: seen.update(before=x[0]))
+    module.register_forward_hook(lambda _, __, output: seen.update(output=output))
+    whole(torch.from_numpy(TOKENS))
+    (chosen, weights), expected = seen["routing"], seen["output"].flatten(0, 1)
+    original_before = seen["before"].flatten(0, 1)
+
+    model = open_model(tmp_path)
+    stream = model.runner.start(TOKENS)
+    with model.runner.layer(0) as layer:
+        layer.precision = Precision.FINE
+        trace = Trace(layer, stream.batches[0], model.residual_stream)
+        original = OriginalPass(trace, stream, layer.matrices, model.routers(layer))
+        original.run()
+        attention = next(matrix for matrix in layer.matrices if "o_proj" in matrix.name)
+        attention.weight += 0.1 * torch.randn_like(attention.weight)
+        whole.get_parameter(attention.name).copy_(attention.weight)
+        whole(torch.from_numpy(TOKENS))
+        found = seen["before"].flatten(0, 1).clone()
+        drift, quantized = found - original_before, QuantizedPass(original, stream)
+        for [matrix] in trace.stages[-1]:
+            choices, tokens = torch.where(matrix.expert == chosen.T)
+            [sample] = quantized.samples(matrix)
+            weight = weights[tokens, choices, None]
+            found[tokens] += getattr(whole.config, "residual_multiplier", 1) * weight * sample.target
+            divisors = (expected[tokens] / weight).square().sum(1)
+            torch.testing.assert_close(sample.divisors, divisors, rtol=1e-3, atol=0)
+    assert (found - expected).norm() < 0.05 * drift.norm()

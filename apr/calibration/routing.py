@@ -1,0 +1,48 @@
+"""Which tokens each expert of a layer gets, and how much its outputs count."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from apr.runner.layer import Layer
+from apr.runner.matrices import Matrix
+
+
+class Routing(NamedTuple):
+    """The arguments of transformers' usual module of experts. Each has a row for each token."""
+
+    inputs: torch.Tensor
+    experts: torch.Tensor  # the chosen ones
+    weights: torch.Tensor  # of their outputs
+
+    @classmethod
+    def of_call(cls, arguments: Iterable[Any]) -> Self | None:
+        """Return the routing in a module's arguments, or None if they are of another kind."""
+        tensors = [each for each in arguments if torch.is_tensor(each) and each.ndim == 2]
+        if len(tensors) != len(cls._fields):
+            return None
+        inputs, experts, weights = tensors
+        fits = experts.shape == weights.shape and len(experts) == len(inputs)
+        return cls(*tensors) if fits and not experts.is_floating_point() else None
+
+    def share_of(self, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return an expert's tokens, in the order in which it gets them, and its weight for each."""
+        choices, tokens = torch.where(expert == self.experts.T)
+        return tokens, self.weights[tokens, choices]
+
+
+def routed_matrices(layer: Layer) -> list[Matrix]:
+    """Return the matrices of the module that holds the layer's last stack of experts."""
+    experts = [matrix for matrix in layer.matrices if matrix.expert is not None]
+    return [matrix for matrix in experts if _owner(matrix) == _owner(experts[-1])]
+
+
+def module_of_experts(layer: Layer) -> torch.nn.Module | None:
+    if not (matrices := routed_matrices(layer)):
+        return None
+    return layer.module.get_submodule(_owner(matrices[0]).removeprefix(f"{layer.prefix}."))
+
+
+def _owner(matrix: Matrix) -> str:
+    return matrix.name.rpartition(".")[0]
