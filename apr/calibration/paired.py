@@ -7,7 +7,7 @@ sublayers are skipped, so every matrix multiplies each stream only once, and att
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,21 +16,21 @@ import torch
 from torch.nn import functional
 
 from apr.calibration.gptq import Damping, Hessian
+from apr.calibration.layer_run import LayerRun
 from apr.calibration.norms import NormPlace
-from apr.calibration.trace import Addition, LayerRun, NormedAddition, Trace
+from apr.calibration.original import KEPT, ByBatch, OriginalPass
+from apr.calibration.routing import Routing
+from apr.calibration.trace import Addition, NormedAddition
 from apr.runner.layer import Observer, Stop
 from apr.runner.matrices import Matrix
 from apr.runner.products import Precision
 from apr.runner.spill import Spilled
-from apr.runner.streams import Batch, State, Stream
+from apr.runner.streams import State, Stream
 
 _LEAST_TOKENS_AT_ONCE = 512
-_KEPT = torch.bfloat16  # for what only the statistics will read, where its noise averages out
 _HEAVIEST_TOKEN = 2  # No token weighs more in a Hessian than this many median tokens.
 _LARGEST_DRIFT = 2  # times the median token's
 _GAIN_DAMPING = 0.1  # times the median of a norm's squared gains, some of which are 0
-
-_ByBatch = dict[Matrix, dict[int, Spilled]]
 
 
 class PairedInputs(NamedTuple):
@@ -53,60 +53,6 @@ class _ExpertInputs(NamedTuple):
     residual_drift: Spilled | None = None  # what its outputs would have to make up for
 
 
-class OriginalPass(LayerRun):
-    """Runs the original stream through a layer. Any number of quantized streams can then be paired with it.
-
-    It keeps what the groups with a `wanted` matrix need. `routers` repeat their original choices in the
-    quantized streams, so that an expert's tokens pair up.
-    """
-
-    def __init__(
-        self, trace: Trace, stream: Stream, wanted: Collection[Matrix], routers: Collection[Matrix]
-    ) -> None:
-        super().__init__(trace.layer, trace.norms)
-        self.trace, self._stream, self._spill = trace, stream, trace.layer.spill
-        self.seen: _ByBatch = defaultdict(dict)  # inputs or outputs, by each group's first matrix
-        self.added_to: _ByBatch = defaultdict(dict)  # the residual stream, for a normed addition
-        self.energies: dict[Matrix, dict[int, torch.Tensor]] = defaultdict(dict)
-        # If the experts write to the residual stream, its values before them and its energy after them.
-        self.around_experts: dict[int, tuple[Spilled, torch.Tensor]] = {}
-        self.routes: _ByBatch = {router: {} for router in routers}
-        self._leaders = {group[0] for stage in trace.stages_with(wanted) for group in stage}
-
-    def run(self, watch: Observer | None = None) -> Stream:
-        """Return the original stream after the layer."""
-        batches = [self._keep(number, batch, watch) for number, batch in enumerate(self._stream.batches)]
-        return Stream(self._stream.layer + 1, batches)
-
-    def _keep(self, number: int, batch: Batch, watch: Observer | None) -> Batch:
-        def keep(matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
-            product = self.layer.product(x, matrix)
-            if matrix in self.routes:
-                self.routes[matrix][number] = self._spill.store(product)
-            if matrix in self._leaders:
-                match self.trace.additions.get(matrix):
-                    case Addition(i, factor):
-                        kept = product.add(self.residuals[i], alpha=1 / factor)
-                    case NormedAddition(i):
-                        kept = product.to(_KEPT)
-                        self.added_to[matrix][number] = self._spill.store(self.residuals[i])
-                    case _:
-                        kept = (product if matrix in self.trace.by_outputs else x).to(_KEPT)
-                self.seen[matrix][number] = self._spill.store(kept)
-            return product
-
-        state = self.run_batch(batch, keep, watch)
-        for matrix, (i, _) in self.trace.additions.items():
-            if matrix in self._leaders:
-                self.energies[matrix][number] = self.residuals[i + 1].norm(dim=-1).square()
-        if (addition := self.trace.experts.addition) and self._leaders.intersection(
-            self.trace.experts.writers
-        ):
-            before, after = self.residuals[addition.i : addition.i + 2]
-            self.around_experts[number] = self._spill.store(before), after.norm(dim=-1).square()
-        return batch.with_state(state, self._spill)
-
-
 class QuantizedPass(LayerRun):
     """Runs a quantized stream through a layer. Measure and round each group in turn, then call `finish`."""
 
@@ -114,8 +60,8 @@ class QuantizedPass(LayerRun):
         super().__init__(original.layer, original.norms)
         self._original, self._trace = original, original.trace
         self._stream, self._spill = stream, original.layer.spill
-        self._products: _ByBatch = defaultdict(dict, {key: {**kept} for key, kept in original.routes.items()})
-        self._last_inputs: _ByBatch = defaultdict(dict)  # of each finished sublayer's last matrix
+        self._products: ByBatch = defaultdict(dict, {key: {**kept} for key, kept in original.routes.items()})
+        self._last_inputs: ByBatch = defaultdict(dict)  # of each finished sublayer's last matrix
         self._waiting: dict[Matrix, dict[int, _ExpertInputs]] = {}  # of the current stage's experts
 
     def hessian(self, leader: Matrix, damping: Damping) -> Hessian:
@@ -177,12 +123,13 @@ class QuantizedPass(LayerRun):
     def _with_residual(self, sample: PairedInputs, writer: Matrix, number: int) -> PairedInputs:
         """Make a residual writer's target cancel the drift of the stream that it adds to."""
         x, target, _ = sample
-        divisors = self._original.energies[writer][number]
-        match self._trace.additions[writer]:
+        addition = self._trace.additions[writer]
+        divisors = self._original.energy_after[addition.i, number]
+        match addition:
             case Addition(i, factor):
                 target.sub_(self.residuals[i], alpha=1 / factor)
             case NormedAddition(i, gains):
-                drift = self._original.added_to[writer][number].load() - self.residuals[i]
+                drift = self._original.before[i, number].load() - self.residuals[i]
                 mean_squares = target.square().mean(1)
                 target += _before_norm(drift, gains) * mean_squares.sqrt()[:, None]
                 divisors = divisors * mean_squares
@@ -195,35 +142,37 @@ class QuantizedPass(LayerRun):
 
         def keep(number: int, matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
             if matrix in inputs:
-                inputs[matrix][number] = _ExpertInputs(self._spill.store(x.to(_KEPT)))
+                inputs[matrix][number] = _ExpertInputs(self._spill.store(x.to(KEPT)))
             if matrix in final or matrix in self._original.routes:
                 return self._product(number, matrix, x, keep=True)
             return x.new_zeros(len(x), matrix.outputs)
 
         for number in range(len(self._stream.batches)):
             self._replay(number, partial(keep, number))
-            if leaders[0] in self._trace.experts.matrices:
-                reached = [leader for leader in leaders if number in inputs[leader]]
-                for leader, routed in zip(reached, self._routed(reached, number), strict=True):
-                    inputs[leader][number] = _ExpertInputs(inputs[leader][number].inputs, *routed)
+            if self.routing and leaders[0] in self._trace.routed:
+                energies, drift = self._around_experts(leaders[0], self.routing, number)
+                for leader in (each for each in leaders if number in inputs[each]):
+                    tokens, weights = self.routing.share_of(leader)
+                    inputs[leader][number] = inputs[leader][number]._replace(
+                        divisors=energies[tokens] / weights.square(),
+                        residual_drift=None if drift is None else self._spill.store(drift[tokens]),
+                    )
         return inputs
 
-    def _routed(self, leaders: list[Matrix], number: int) -> Iterator[tuple[torch.Tensor, Spilled | None]]:
-        """Yield each expert's divisors and residual drift, for the batch that has just run."""
-        routing, (_, addition, writers) = self.routing, self._trace.experts
-        assert routing
-        drift, energies = None, torch.ones_like(routing.weights[:, 0])
-        if addition and any(leader in writers for leader in leaders):
-            before, energies = self._original.around_experts[number]
-            # If each of a token's experts adds this, their weighted sum cancels the drift.
-            gain = addition.factor * routing.weights.sum(1, keepdim=True)
-            drift = ((before.load() - self.residuals[addition.i]) / gain).nan_to_num(0, 0, 0).to(_KEPT)
-        for leader in leaders:
-            tokens, weights = routing.share_of(leader.expert or 0)
-            yield (
-                energies[tokens] / weights.square(),
-                None if drift is None else self._spill.store(drift[tokens]),
-            )
+    def _around_experts(
+        self, expert: Matrix, routing: Routing, number: int
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return the residual's energy for each token of the batch that has just run, and its drift.
+
+        If each of a token's experts adds that drift, their weighted sum cancels the stream's. A matrix that
+        does not write to the stream gets equal energies and no drift.
+        """
+        if not isinstance(addition := self._trace.additions.get(expert), Addition):
+            return torch.ones_like(routing.weights[:, 0]), None
+        i, factor = addition
+        drift = self._original.before[i, number].load() - self.residuals[i]
+        drift /= factor * routing.weights.sum(1, keepdim=True)
+        return self._original.energy_after[i, number], drift.nan_to_num(0, 0, 0).to(KEPT)
 
     def _expert_sample(self, leader: Matrix, number: int, kept: _ExpertInputs) -> PairedInputs:
         x, target, _ = self._paired(leader, number, kept.inputs.load().float())

@@ -26,9 +26,9 @@ class Routing(NamedTuple):
         fits = experts.shape == weights.shape and len(experts) == len(inputs)
         return cls(*tensors) if fits and not experts.is_floating_point() else None
 
-    def share_of(self, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return an expert's tokens, in the order in which it gets them, and its weight for each."""
-        choices, tokens = torch.where(expert == self.experts.T)
+    def share_of(self, matrix: Matrix) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the tokens of this matrix's expert, in the order in which it gets them, and its weights."""
+        choices, tokens = torch.where(matrix.expert == self.experts.T)
         return tokens, self.weights[tokens, choices]
 
 

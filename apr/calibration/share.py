@@ -32,7 +32,8 @@ from apr.calibration.gptq import (
 )
 from apr.calibration.imatrix import Collector
 from apr.calibration.model import CalibrationModel
-from apr.calibration.paired import OriginalPass, QuantizedPass
+from apr.calibration.original import OriginalPass
+from apr.calibration.paired import QuantizedPass
 from apr.calibration.placement import MatrixPart, read_rows
 from apr.calibration.trace import Trace
 from apr.dtypes import DType

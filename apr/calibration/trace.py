@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from apr.architectures.decoder import ResidualStream
+from apr.calibration.layer_run import LayerRun
 from apr.calibration.norms import NormPlace, Norms, fitted_factor, fitted_gains, guessed_norms
-from apr.calibration.routing import Routing, module_of_experts, routed_matrices
-from apr.runner.layer import Layer, Observer
+from apr.calibration.routing import Routing, routed_matrices
+from apr.runner.layer import Layer
 from apr.runner.matrices import Matrix
 from apr.runner.products import linear
 from apr.runner.spill import map_leaves
-from apr.runner.streams import Batch, State
+from apr.runner.streams import Batch
 
 Group = list[Matrix]
 """A group's matrices share their inputs, as Q, K and V do. Each expert is a group of its own."""
@@ -32,7 +33,10 @@ class ProductCall(NamedTuple):
 
 
 class Addition(NamedTuple):
-    """residual[i + 1] = residual[i] + factor * output, for the stream's values within a layer."""
+    """residual[i + 1] = residual[i] + factor * output, for the stream's values within a layer.
+
+    For experts, the output is the weighted sum of theirs.
+    """
 
     i: int
     factor: float
@@ -45,15 +49,6 @@ class NormedAddition(NamedTuple):
     gains: torch.Tensor
 
 
-class Experts(NamedTuple):
-    """A layer's routed experts, if their `Routing` is known."""
-
-    matrices: Collection[Matrix]
-    # If their weighted sum alone is added to the residual stream: how, and each expert's last matrix.
-    addition: Addition | None = None
-    writers: Collection[Matrix] = ()
-
-
 class Sublayer(NamedTuple):
     """A child of the layer, such as its attention, whose result is just the output of its last matrix."""
 
@@ -62,57 +57,6 @@ class Sublayer(NamedTuple):
     norm: torch.nn.Module | None  # one whose output nothing else reads
     bias: torch.Tensor | None  # of the last matrix
     padding: int | None  # how many Nones follow the output, if the result is a tuple
-
-
-class LayerRun:
-    """Runs batches through a layer, and sees the residual stream at these `norms`."""
-
-    def __init__(self, layer: Layer, norms: Norms) -> None:
-        self.layer, self.norms = layer, norms
-        self.residuals: list[torch.Tensor] = []  # in the latest batch, before and after each branch
-        self.routing: Routing | None = None  # in the latest batch
-        self.experts_module = module_of_experts(layer)
-
-    def run_batch(self, batch: Batch, observe: Observer, watch: Observer | None = None) -> State:
-        """Run one batch. `observe` sees only a matrix's first use, and `watch` sees every use."""
-        state, used = batch.state(), set()
-        shape, place, self.residuals = state[0].shape, self.norms.place, []
-
-        def at_first_use(matrix: Matrix, x: torch.Tensor) -> object:
-            if watch:
-                watch(matrix, x)
-            is_first = matrix not in used
-            used.add(matrix)
-            return observe(matrix, x) if is_first else None
-
-        def note(residual: torch.Tensor) -> None:
-            if residual.shape == shape:
-                self.residuals.append(residual.reshape(-1, shape[-1]))
-
-        def note_norm(_: object, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-            if place is NormPlace.AFTER_BRANCH:
-                note(self.residuals[-1].view(shape) + output)
-            elif inputs:
-                note(inputs[0])
-            if place is NormPlace.AFTER_SUM:
-                note(output)
-
-        def note_routing(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            self.routing = Routing.of_call([*args, *kwargs.values()])
-
-        if place is not NormPlace.BEFORE_BRANCH:
-            note(state[0])
-        with torch.no_grad(), ExitStack() as hooks:
-            for norm in self.norms.modules:
-                hooks.enter_context(norm.register_forward_hook(note_norm))
-            if self.experts_module is not None:
-                hooks.enter_context(
-                    self.experts_module.register_forward_pre_hook(note_routing, with_kwargs=True)
-                )
-            state = self.layer.forward(batch, state, at_first_use)
-        if place is NormPlace.BEFORE_BRANCH:
-            note(state[0])
-        return state
 
 
 class Trace(LayerRun):
@@ -139,10 +83,15 @@ class Trace(LayerRun):
             else _additions(layer, dense, self.residuals, stated)
         )
         self.sublayers = dict(_sublayers(layer, dense, results, stated))  # by their last matrix
-        self.experts = _experts(layer, calls, self.routing, self.residuals) if self.routing else Experts(())
+        self.routed: Collection[Matrix] = ()  # the experts' matrices, if `routing` describes their tokens
+        if self.routing and (routed := _routed_calls(layer, calls, self.routing)):
+            self.routed = set(routed_matrices(layer))
+            if addition := _addition_of_experts(routed, self.routing, self.residuals):
+                last = routed[-1].matrix.name
+                self.additions |= {matrix: addition for matrix in self.routed if matrix.name == last}
         narrow = {matrix for matrix in alone if 2 * matrix.outputs < matrix.inputs}
         # The drift of these is measured in their outputs, to include the residual's or because it is cheaper.
-        self.by_outputs = narrow.union(self.additions, self.experts.writers)
+        self.by_outputs = narrow.union(self.additions)
 
     def _run_probe(self, probe: Batch) -> tuple[list[ProductCall], list[tuple[str, Any]]]:
         """Return the products, and what each child of the layer returned at each call."""
@@ -224,26 +173,31 @@ def _normed_additions(
             yield matrix, NormedAddition(i, fitted_gains(product, residuals[i + 1] - residuals[i]))
 
 
-def _experts(
-    layer: Layer, calls: Sequence[ProductCall], routing: Routing, residuals: Sequence[torch.Tensor]
-) -> Experts:
-    """Check the probe's routing against what the experts got, and see where their outputs went."""
+def _routed_calls(layer: Layer, calls: Sequence[ProductCall], routing: Routing) -> list[ProductCall]:
+    """Return the experts' products, or none if their tokens are not those that the routing gives."""
     matrices = set(routed_matrices(layer))
-    routed = [(call, *routing.share_of(call.matrix.expert or 0)) for call in calls if call.matrix in matrices]
-    if not routed or not torch.equal(routed[0][0].inputs, routing.inputs[routed[0][1]]):
-        return Experts(())
-    if any(len(call.inputs) != len(tokens) for call, tokens, _ in routed):
-        return Experts(())
-    last, i = routed[-1][0].matrix, routed[-1][0].residual
+    routed = [call for call in calls if call.matrix in matrices]
+    first_stack = (call for call in routed if call.matrix.name == routed[0].matrix.name)
+    fits = all(
+        torch.equal(call.inputs, routing.inputs[routing.share_of(call.matrix)[0]]) for call in first_stack
+    )
+    return routed if fits else []
+
+
+def _addition_of_experts(
+    calls: Sequence[ProductCall], routing: Routing, residuals: Sequence[torch.Tensor]
+) -> Addition | None:
+    """Return how the weighted sum of the experts' outputs is added to the residual stream, if it alone is."""
+    last, _, _, i = calls[-1]
     if not 0 <= i < len(residuals) - 1:
-        return Experts(matrices)
+        return None
     total = routing.inputs.new_zeros(len(routing.inputs), last.outputs)
-    for call, tokens, weights in routed:
-        if call.matrix.name == last.name:
-            total.index_add_(0, tokens, call.product * weights[:, None])
-    if not (factor := fitted_factor(total, residuals[i + 1] - residuals[i])):
-        return Experts(matrices)
-    return Experts(matrices, Addition(i, factor), {each for each in matrices if each.name == last.name})
+    for matrix, _, product, _ in calls:
+        if matrix.name == last.name:
+            tokens, weights = routing.share_of(matrix)
+            total.index_add_(0, tokens, product * weights[:, None])
+    factor = fitted_factor(total, residuals[i + 1] - residuals[i])
+    return Addition(i, factor) if factor else None
 
 
 def _sublayers(

@@ -27,7 +27,7 @@ def open_model(folder, tokens=512):
 
 
 def writers(model, residual_stream):
-    """Return the factor of each matrix that adds directly to the residual stream, by its name and place."""
+    """Return the factor of each dense matrix that adds directly to the residual stream, by name and place."""
     from apr.calibration.trace import Addition, Trace
 
     probe, found = model.runner.start(TOKENS).batches[0], {}
@@ -35,7 +35,7 @@ def writers(model, residual_stream):
         with model.runner.layer(index) as layer:
             trace = Trace(layer, probe, residual_stream)
             for matrix, addition in trace.additions.items():
-                if isinstance(addition, Addition):
+                if isinstance(addition, Addition) and matrix.expert is None:
                     found[matrix.name, addition.i] = addition.factor
             probe = trace.probe
     return found
@@ -73,7 +73,8 @@ def test_a_family_knows_a_writer_that_is_too_faint_for_the_trace(tmp_path):
 
 def test_each_group_gets_the_inputs_and_the_drift_that_transformers_shows(torch, tmp_path):
     """Each group is changed in its turn, as rounding changes it, both here and in the whole model."""
-    from apr.calibration.paired import OriginalPass, QuantizedPass
+    from apr.calibration.original import OriginalPass
+    from apr.calibration.paired import QuantizedPass
     from apr.calibration.trace import Trace
     from apr.runner.products import Precision
 
@@ -139,7 +140,8 @@ def test_a_writer_is_found_through_the_norm_that_follows_it(torch, tmp_path, fam
 @pytest.mark.parametrize("family", ["olmo2", "gemma2"])
 def test_a_target_cancels_the_drift_through_the_norm_that_follows_it(torch, tmp_path, family):
     """In transformers, attention's target stands in for its output, and must bring the stream back."""
-    from apr.calibration.paired import OriginalPass, QuantizedPass
+    from apr.calibration.original import OriginalPass
+    from apr.calibration.paired import QuantizedPass
     from apr.calibration.trace import Trace
 
     whole = save_decoder(tmp_path, family, num_hidden_layers=4)
@@ -164,7 +166,8 @@ def test_a_target_cancels_the_drift_through_the_norm_that_follows_it(torch, tmp_
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
 def test_the_experts_targets_cancel_the_drift_and_count_by_their_routing_weights(torch, tmp_path, family):
     """The targets are mixed with the weights of transformers' router, and must give its layer's output."""
-    from apr.calibration.paired import OriginalPass, QuantizedPass
+    from apr.calibration.original import OriginalPass
+    from apr.calibration.paired import QuantizedPass
     from apr.calibration.trace import Trace
     from apr.runner.products import Precision
 

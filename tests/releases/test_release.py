@@ -158,7 +158,7 @@ def test_mistakes_are_named_before_anything_is_written(model, options, message):
 
 @pytest.mark.models
 def test_a_calibrated_release_runs_the_float_model_once(torch, tmp_path, monkeypatch):
-    from apr.calibration.paired import OriginalPass
+    from apr.calibration.original import OriginalPass
 
     save_tiny_model(model := tmp_path / STEM, TINY["qwen3"])
     (text := tmp_path / "text.txt").write_text(TEXT + TEXT[::-1], "utf-8")
