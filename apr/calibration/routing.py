@@ -35,14 +35,13 @@ class Routing(NamedTuple):
 def routed_matrices(layer: Layer) -> list[Matrix]:
     """Return the matrices of the module that holds the layer's last stack of experts."""
     experts = [matrix for matrix in layer.matrices if matrix.expert is not None]
-    return [matrix for matrix in experts if _owner(matrix) == _owner(experts[-1])]
+    return [matrix for matrix in experts if _owner(layer, matrix) is _owner(layer, experts[-1])]
 
 
 def module_of_experts(layer: Layer) -> torch.nn.Module | None:
-    if not (matrices := routed_matrices(layer)):
-        return None
-    return layer.module.get_submodule(_owner(matrices[0]).removeprefix(f"{layer.prefix}."))
+    matrices = routed_matrices(layer)
+    return _owner(layer, matrices[0]) if matrices else None
 
 
-def _owner(matrix: Matrix) -> str:
-    return matrix.name.rpartition(".")[0]
+def _owner(layer: Layer, matrix: Matrix) -> torch.nn.Module:
+    return layer.module.get_submodule(matrix.name.removeprefix(f"{layer.prefix}.").rpartition(".")[0])
