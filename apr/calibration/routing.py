@@ -32,15 +32,15 @@ class Routing(NamedTuple):
         return tokens, self.weights[tokens, choices]
 
 
-def routed_matrices(layer: Layer) -> list[Matrix]:
-    """Return the matrices of the module that holds the layer's last stack of experts."""
-    experts = [matrix for matrix in layer.matrices if matrix.expert is not None]
-    return [matrix for matrix in experts if _owner(layer, matrix) is _owner(layer, experts[-1])]
-
-
 def module_of_experts(layer: Layer) -> torch.nn.Module | None:
-    matrices = routed_matrices(layer)
-    return _owner(layer, matrices[0]) if matrices else None
+    """Return the module that holds the layer's last stack of experts."""
+    last = next((matrix for matrix in reversed(layer.matrices) if matrix.expert is not None), None)
+    return None if last is None else _owner(layer, last)
+
+
+def routed_matrices(layer: Layer) -> set[Matrix]:
+    module = module_of_experts(layer)
+    return {each for each in layer.matrices if each.expert is not None and _owner(layer, each) is module}
 
 
 def _owner(layer: Layer, matrix: Matrix) -> torch.nn.Module:

@@ -84,8 +84,10 @@ class Trace(LayerRun):
         )
         self.sublayers = dict(_sublayers(layer, dense, results, stated))  # by their last matrix
         self.routed: Collection[Matrix] = ()  # the experts' matrices, if `routing` describes their tokens
-        if self.routing and (routed := _routed_calls(layer, calls, self.routing)):
-            self.routed = set(routed_matrices(layer))
+        experts = routed_matrices(layer)
+        routed = [call for call in calls if call.matrix in experts]
+        if self.routing and routed and _follow_routing(routed, self.routing):
+            self.routed = experts
             if addition := _addition_of_experts(routed, self.routing, self.residuals):
                 last = routed[-1].matrix.name
                 self.additions |= {matrix: addition for matrix in self.routed if matrix.name == last}
@@ -173,15 +175,10 @@ def _normed_additions(
             yield matrix, NormedAddition(i, fitted_gains(product, residuals[i + 1] - residuals[i]))
 
 
-def _routed_calls(layer: Layer, calls: Sequence[ProductCall], routing: Routing) -> list[ProductCall]:
-    """Return the experts' products, or none if their tokens are not those that the routing gives."""
-    matrices = set(routed_matrices(layer))
-    routed = [call for call in calls if call.matrix in matrices]
-    first_stack = (call for call in routed if call.matrix.name == routed[0].matrix.name)
-    fits = all(
-        torch.equal(call.inputs, routing.inputs[routing.share_of(call.matrix)[0]]) for call in first_stack
-    )
-    return routed if fits else []
+def _follow_routing(calls: Sequence[ProductCall], routing: Routing) -> bool:
+    """Return whether the experts of the first stack got the tokens that the routing gives them."""
+    first_stack = (call for call in calls if call.matrix.name == calls[0].matrix.name)
+    return all(torch.equal(x, routing.inputs[routing.share_of(matrix)[0]]) for matrix, x, _, _ in first_stack)
 
 
 def _addition_of_experts(
