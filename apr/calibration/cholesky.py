@@ -1,7 +1,7 @@
 """The Cholesky factorization and its solution, in panels, so that nearly all of the work is fast products.
 
 Their noise would ruin a matrix that is nearly singular. Those here have a unit diagonal, plus a damping of at
-least 0.05, which is 25 times what the noise moves an eigenvalue.
+least 0.2, which is 100 times what the noise moves an eigenvalue.
 """
 
 import torch

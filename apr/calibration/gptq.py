@@ -32,51 +32,36 @@ from apr.runner.device import CPU
 from apr.runner.layer import check_finite
 from apr.runner.products import Precision, add_product, linear
 
+_LEAST_DAMP = 0.2  # of the diagonal, since the model will meet other text than H was measured on
 _DAMP_PER_COLUMN = 0.5  # times columns / tokens, which is how noisy the measured correlations are
+# Each column gets this share of the median's energy on top of its own. One that the text leaves quiet
+# would otherwise take the others' errors, and another text may use it.
+_ENERGY_FLOOR = 0.75
 # Where most columns are almost silent, the median's energy counts as at least this share of a loud one's.
 # Else they would take errors so large that their groups' scales are lost.
 _QUIETEST = 1e-3
+_DRIFT_DAMP = 3  # times GPTQ's damping
 _DRIFT_SHARE = 0.75  # how much of the least-squares correction is applied
 _ROWS_AT_ONCE = 256  # rows of H that are mirrored or reordered at once, which stay in the cache
 _NESTED_RUNS = (32, 16, 8, 4, 1)  # the lengths of the kernels' groups and codewords
 
 
-class Damping(NamedTuple):
-    """How far a Hessian is distrusted, since the model will meet other text than it was measured on."""
-
-    least: float  # of the diagonal
-    # Each column gets this share of the median's energy on top of its own. One that the text leaves quiet
-    # would otherwise take the others' errors, and another text may use it.
-    energy_floor: float
-    for_drift: float  # times GPTQ's damping
-
-
-FOR_ANY_TEXT, FOR_VARIED_TEXT = Damping(0.2, 0.75, 3), Damping(0.05, 0.25, 4)
-
-
 class Hessian:
     """Accumulates H = XᵀX for a matrix's inputs X, and DᵀX for the drift D of the inputs, or `of_outputs`."""
 
-    def __init__(
-        self,
-        columns: int,
-        device: torch.device = CPU,
-        damping: Damping = FOR_ANY_TEXT,
-        *,
-        of_outputs: bool = False,
-    ) -> None:
-        self.tokens, self.damping, self.of_outputs = 0, damping, of_outputs
+    def __init__(self, columns: int, device: torch.device = CPU, *, of_outputs: bool = False) -> None:
+        self.tokens, self.of_outputs = 0, of_outputs
         self.H = torch.zeros(columns, columns, device=device)  # Only the upper triangle is valid.
         self.DtX: torch.Tensor | None = None
 
     def to(self, device: torch.device) -> "Hessian":
-        moved = Hessian(0, damping=self.damping, of_outputs=self.of_outputs)
+        moved = Hessian(0, of_outputs=self.of_outputs)
         moved.tokens, moved.H = self.tokens, self.H.to(device)
         moved.DtX = None if self.DtX is None else self.DtX.to(device)
         return moved
 
     def padded(self, columns: int) -> "Hessian":
-        wider = Hessian(0, damping=self.damping)
+        wider = Hessian(0)
         wider.tokens, wider.H = self.tokens, functional.pad(self.H, (0, columns, 0, columns))
         return wider
 
@@ -122,9 +107,9 @@ class Hessian:
         energy = self.symmetric.diagonal()
         live = energy[energy > torch.finfo(energy.dtype).eps ** 4]
         if not len(live):
-            return (energy + self.damping.energy_floor).sqrt()
+            return (energy + _ENERGY_FLOOR).sqrt()
         loud = live.quantile(0.99, interpolation="lower")
-        return (energy + float(max(live.median(), _QUIETEST * loud)) * self.damping.energy_floor).sqrt()
+        return (energy + float(max(live.median(), _QUIETEST * loud)) * _ENERGY_FLOOR).sqrt()
 
     def damped(self, strength: float = 1, order: torch.Tensor | None = None) -> torch.Tensor:
         """Return H, or these columns of it, divided by the column norms and then damped.
@@ -139,7 +124,7 @@ class Hessian:
         else:
             H, norms = _reordered(H, order), norms[order]
             H /= norms
-        damp = strength * (self.damping.least + _DAMP_PER_COLUMN * len(self.H) / max(1, self.tokens))
+        damp = strength * (_LEAST_DAMP + _DAMP_PER_COLUMN * len(self.H) / max(1, self.tokens))
         return H.div_(norms[:, None]).fill_diagonal_(1 + damp)
 
 
@@ -163,7 +148,7 @@ def drift_correction(hessian: Hessian) -> torch.Tensor | None:
     if hessian.DtX is None:
         return None
     check_finite(hessian.DtX, "the input of a matrix")
-    factor = cholesky_(hessian.damped(hessian.damping.for_drift))
+    factor = cholesky_(hessian.damped(_DRIFT_DAMP))
     solution = cholesky_solve_(hessian.DtX / hessian.column_norms, factor)
     return solution.mul_(_DRIFT_SHARE / hessian.column_norms)
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from apr.calibration.gptq import Damping, Hessian
+from apr.calibration.gptq import Hessian
 from apr.calibration.layer_run import LayerRun
 from apr.calibration.norms import NormPlace
 from apr.calibration.original import KEPT, ByBatch, OriginalPass
@@ -64,10 +64,10 @@ class QuantizedPass(LayerRun):
         self._last_inputs: ByBatch = defaultdict(dict)  # of each finished sublayer's last matrix
         self._waiting: dict[Matrix, dict[int, _ExpertInputs]] = {}  # of the current stage's experts
 
-    def hessian(self, leader: Matrix, damping: Damping) -> Hessian:
+    def hessian(self, leader: Matrix) -> Hessian:
         """Return the Hessian and the drift of the group that starts with this matrix."""
         of_outputs = leader in self._trace.by_outputs
-        hessian = Hessian(leader.inputs, leader.view.device, damping, of_outputs=of_outputs)
+        hessian = Hessian(leader.inputs, leader.view.device, of_outputs=of_outputs)
         for x, target, divisors in self.samples(leader):
             if self.norms.place is NormPlace.AFTER_SUM:
                 target = _with_capped_drift(target, self.layer.product(x, leader) if of_outputs else x)

@@ -21,15 +21,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from apr.calibration.gptq import (
-    FOR_ANY_TEXT,
-    FOR_VARIED_TEXT,
-    GptqBlock,
-    Hessian,
-    drift_correction,
-    gptq,
-    gptq_blocks,
-)
+from apr.calibration.gptq import GptqBlock, Hessian, drift_correction, gptq, gptq_blocks
 from apr.calibration.imatrix import Collector
 from apr.calibration.model import CalibrationModel
 from apr.calibration.original import OriginalPass
@@ -74,7 +66,6 @@ class Share:
         self._runner, self._tokens = model.runner, model.sequences.tokens
         self._collector = Collector(model.runner) if imatrix else None
         self._precisions = [precision_for(types, model.stored) for types in files]
-        self._damping = FOR_VARIED_TEXT if model.sequences.is_varied else FOR_ANY_TEXT
         self._layer_context = ExitStack()
 
     def sample_hessian(self, tied: bool) -> Hessian:
@@ -128,7 +119,7 @@ class Share:
         return [[tuple(numbers[matrix] for matrix in group) for group in stage] for stage in stages]
 
     def hessian(self, group: GroupNumbers) -> Hessian:
-        return self._quantized.hessian(self._layer.matrices[group[0]], self._damping)
+        return self._quantized.hessian(self._layer.matrices[group[0]])
 
     def round_group(self, group: GroupNumbers, hessian: Hessian, portion: int, portions: int) -> list[Blocks]:
         """Correct a portion of each matrix's rows for the drift, and round them."""
@@ -221,7 +212,7 @@ class Share:
                 yield self._runner.output_inputs(batch.tokens, batch.hidden()).flatten(0, -2)
 
         width = self._runner.model.get_output_embeddings().weight.shape[1]
-        hessian = Hessian(width, self._runner.device, self._damping)
+        hessian = Hessian(width, self._runner.device)
         targets = inputs(original) if original else None
         for x in inputs(stream):
             hessian.add(x, next(targets) - x if targets else None)

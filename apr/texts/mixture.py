@@ -36,7 +36,6 @@ class Mixture:
         self._given = self._read(runner, texts, limit // length, len(texts) + own)
         given = sum(len(each.tokens) for each in self._given)
         written = max(1, limit // length - given) if own else self._lacking(runner, limit)
-        self._own = own and not runner.pooling  # The seeds alone are too few to count as varied.
         self.shape = given + written, length
         if written and runner.pooling:  # It cannot write.
             self._given.append(shipped := shipped_sequences(runner.tokenizer, written, length))
@@ -59,12 +58,11 @@ class Mixture:
         """Return one text after another, so that any evenly spaced subset has all of them."""
         parts = [*self._given, *([self.sampler.sequences(samples, self.shape[1])] if self.sampler else [])]
         if len(parts) == 1:
-            return parts[0]._replace(is_varied=self._own)
+            return parts[0]
         return parts[0]._replace(
             tokens=np.concatenate([each.tokens for each in parts]),
             sha256=hashlib.sha256("".join(each.sha256 for each in parts).encode()).hexdigest(),
             samples=samples,
-            is_varied=self._own,
         )
 
     def _read(self, runner: ModelRunner, texts: Sequence[Text], count: int, shares: int) -> list[Sequences]:

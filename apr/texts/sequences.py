@@ -40,7 +40,6 @@ class Sequences(NamedTuple):
     start: list[int]  # the BOS token that starts each sequence, or nothing
     samples: Sequence[Sample] = ()  # the part of the text that the model wrote
     notes: Sequence[str] = ()
-    is_varied: bool = False  # whether it is known to hold many kinds of text, as the model's own does
 
 
 def read_for_model(

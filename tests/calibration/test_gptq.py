@@ -74,16 +74,6 @@ def test_drift_correction_is_three_quarters_of_a_ridge_regression(torch, X):
     np.testing.assert_allclose(found, 0.75 * solution.T, atol=1e-6)
 
 
-def test_a_varied_text_is_damped_less_on_any_device(torch, X):
-    from apr.calibration.gptq import FOR_VARIED_TEXT, Hessian
-
-    (hessian := Hessian(COLUMNS, damping=FOR_VARIED_TEXT)).add(X)
-    hessian = hessian.to(X.device)
-    energy = X.square().sum(0)
-    expected = (energy + 0.25 * energy.median()) * (1.05 + 0.5 * COLUMNS / TOKENS)
-    torch.testing.assert_close(hessian.damped().diag() * hessian.column_norms**2, expected, rtol=1e-3, atol=0)
-
-
 def test_columns_that_the_text_leaves_quiet_do_not_take_the_others_errors(torch):
     from apr.calibration.gptq import Hessian, gptq, gptq_blocks
     from apr.runner.blocks import decode
@@ -102,13 +92,13 @@ def test_columns_that_the_text_leaves_quiet_do_not_take_the_others_errors(torch)
 @pytest.mark.parametrize(("share", "size"), [(0.7, 1e-3), (0.97, 1e-4)])
 def test_a_majority_of_almost_silent_columns_does_not_swamp_the_scales(torch, share, size):
     """A norm with many tiny weights gives such inputs."""
-    from apr.calibration.gptq import FOR_VARIED_TEXT, Hessian, gptq, gptq_blocks
+    from apr.calibration.gptq import Hessian, gptq, gptq_blocks
     from apr.runner.blocks import decode, encode
 
     torch.manual_seed(0)
     x = torch.randn(8192, 512) + 0.15 * torch.randn(8192, 32) @ torch.randn(32, 512)
     seen, unseen = (x * torch.where(torch.rand(512) < share, size, 1)).chunk(2)
-    weight, dtype, hessian = torch.randn(64, 512), DTYPES["Q4_K"], Hessian(512, damping=FOR_VARIED_TEXT)
+    weight, dtype, hessian = torch.randn(64, 512), DTYPES["Q4_K"], Hessian(512)
     hessian.add(seen)
     fed_back = gptq(weight, gptq_blocks(hessian, torch.arange(512), 256), dtype, 1)
     weighted = encode(weight, dtype, 1, importance=seen.square().mean(0).numpy())
@@ -124,7 +114,7 @@ def test_the_factorization_in_integers_is_lapacks_even_for_inputs_of_low_rank(to
 
     x = torch.randn(4000, rank) @ torch.randn(rank, 900)
     x[7] *= 1000
-    H, B = hessian_of(x).damped(0.16), torch.randn(300, 900)  # That is the least damping, 0.05.
+    H, B = hessian_of(x).damped(0.16), torch.randn(300, 900)  # That is a quarter of the least damping.
     L = cholesky_(H.clone())
     np.testing.assert_allclose(L, np.linalg.cholesky(H.double()), atol=2e-3)
     expected = np.linalg.solve(H.double().numpy(), B.double().numpy().T).T

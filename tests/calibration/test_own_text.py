@@ -56,21 +56,6 @@ def test_its_own_text_lowers_the_loss_on_real_text(tmp_path, family):
     assert "calibrated on 4,096 tokens that the model wrote" in notes
 
 
-@pytest.mark.parametrize(("text", "least"), [(True, 0.05), ([[TEXT], True], 0.05), ([TEXT], 0.2)])
-def test_only_with_its_own_text_is_the_damping_light(model, tmp_path, monkeypatch, text, least):
-    from apr.calibration.gptq import Hessian
-
-    found, damped = set(), Hessian.damped
-
-    def watched(hessian, *arguments, **options):
-        found.add(hessian.damping.least)
-        return damped(hessian, *arguments, **options)
-
-    monkeypatch.setattr(Hessian, "damped", watched)
-    apr.convert(model, tmp_path / "m.apr", **OWN | {"calibration": text})
-    assert found == {least}
-
-
 def test_a_repetitive_text_is_made_up_for(model):
     ratio, notes = loss_ratio(model, calibration=["all work and no play " * 2000])
     assert ratio < 1
