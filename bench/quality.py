@@ -88,10 +88,11 @@ def _log_probabilities(model, ids, first):
     return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
 
 
-def divergences(exact_path, paths, text, windows, length, first=None):
+def divergences(exact_path, paths, text, windows, length, first=None, part=slice(None)):
     """Return each file's KL divergence at each token, as an array of [file, window, token].
 
     Each window is scored from the token `first`: by default only its second half, as in llama-perplexity.
+    The windows are evenly spaced, and `part` chooses among them.
     """
     first = length // 2 if first is None else first
     with ExitStack() as stack:
@@ -102,7 +103,7 @@ def divergences(exact_path, paths, text, windows, length, first=None):
         ids = exact.tokenize(text.encode(), add_bos=False, special=True)
         start_of_text = llamacpp.token_ids(exact, "")
         found = []
-        for start in np.linspace(0, len(ids) - length, windows, dtype=int):
+        for start in np.linspace(0, len(ids) - length, windows, dtype=int)[part]:
             window = (start_of_text + ids[start : start + length])[:length]
             expected = _log_probabilities(exact, window, first)
             weights = np.exp(expected)

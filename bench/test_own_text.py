@@ -28,7 +28,9 @@ from tests.hub import GRANITE_350M, GRANITE_MOE, OLMO_1B, SMOLLM_135M, model_fol
 
 TUNED_ON, HELD_OUT = [SMOLLM_135M, GRANITE_350M], [GRANITE_MOE, OLMO_1B]
 PEER_TOKENS = 65_536
-WINDOWS, LENGTH, FIRST_SCORED = 12, 256, 32
+WINDOWS, LENGTH, FIRST_SCORED = 48, 256, 32
+QUARTERS = [slice(first, None, 4) for first in (0, 2, 1, 3)]
+MOST_ERROR = 0.05
 
 
 def peer_file(model, recipe):
@@ -61,32 +63,38 @@ def calibrate(model, paths):
 
 def score(model, paths):
     """Return each case's sizes, and its divergence beside the peer's on each kind of text."""
-    peers = {case: peer_file(model, OWN_TEXT_GOALS[case].peer) for case in paths}
-    files = list(dict.fromkeys([*paths.values(), *peers.values()]))
+    pairs = {case: (path, peer_file(model, OWN_TEXT_GOALS[case].peer)) for case, path in paths.items()}
     texts, reference = real_texts(model_folder(model)), quality.reference(model)
-    found = {
-        kind: dict(
-            zip(
-                files, quality.divergences(reference, files, text, WINDOWS, LENGTH, FIRST_SCORED), strict=True
-            )
-        )
-        for kind, text in texts.items()
-    }
+    found = {kind: score_text(reference, pairs, text) for kind, text in texts.items()}
     return {
         case: {
-            "size": paths[case].stat().st_size,
-            "peer_size": peers[case].stat().st_size,
-            "kinds": {kind: compared(each[paths[case]], each[peers[case]]) for kind, each in found.items()},
+            "size": ours.stat().st_size,
+            "peer_size": theirs.stat().st_size,
+            "kinds": {kind: each[case] for kind, each in found.items()},
         }
-        for case in paths
+        for case, (ours, theirs) in pairs.items()
     }
+
+
+def score_text(reference, pairs, text):
+    """Score each case's pair of files on a quarter of the windows at a time, until its error is small."""
+    scored, results = {case: [] for case in pairs}, {}
+    for part in QUARTERS:
+        files = list(dict.fromkeys(path for pair in pairs.values() for path in pair))
+        losses = quality.divergences(reference, files, text, WINDOWS, LENGTH, FIRST_SCORED, part)
+        for case, pair in pairs.items():
+            scored[case].append(losses[[files.index(path) for path in pair]])
+            results[case] = compared(*np.concatenate(scored[case], axis=1))
+        if not (pairs := {case: pairs[case] for case in pairs if results[case]["error"] >= MOST_ERROR}):
+            break
+    return results
 
 
 def compared(ours, theirs):
     """Return two files' mean divergence, and the relative standard error of their ratio, over the windows."""
     ours, theirs = ours.mean(-1), theirs.mean(-1)
-    error = np.std(ours / ours.mean() - theirs / theirs.mean(), ddof=1) / len(ours) ** 0.5
-    return {"kl": float(ours.mean()), "peer_kl": float(theirs.mean()), "error": float(error)}
+    error = float(np.std(ours / ours.mean() - theirs / theirs.mean(), ddof=1) / len(ours) ** 0.5)
+    return {"kl": float(ours.mean()), "peer_kl": float(theirs.mean()), "error": error, "windows": len(ours)}
 
 
 def check(benchmark, model, results):
