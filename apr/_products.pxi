@@ -30,10 +30,10 @@ cdef extern from "apr.h" nogil:
     void apr_attend_last(const apr_attention *attention, size_t capacity, size_t threads, apr_team *team)
 
 
-cdef Bytes borrow_array(array, int axes, int flags):
+cdef Bytes borrow_array(array, int axes, int flags, str dtype="float32"):
     cdef Bytes held = borrow(array, flags | PyBUF_FORMAT)
-    if held.view.ndim != axes or <bytes>held.view.format != b"f" or not held.size:
-        raise ValueError(f"each array must be float32, with {axes} axes and some elements")
+    if held.view.ndim != axes or <bytes>held.view.format != {"float32": b"f", "uint16": b"H"}[dtype] or not held.size:
+        raise ValueError(f"the array must be {dtype}, with {axes} axes and some elements")
     return held
 
 
@@ -95,9 +95,13 @@ def attend(queries, keys, values, results, float scale, size_t threads, size_t t
 
 
 def attend_last(queries, keys, values, results, size_t length, float scale, size_t threads, size_t team):
-    """Attend from one new token of each sequence to the first `length` positions of the keys and values."""
-    cdef Bytes q = borrow_array(queries, 3, PyBUF_C_CONTIGUOUS), k = borrow_array(keys, 4, PyBUF_C_CONTIGUOUS)
-    cdef Bytes v = borrow_array(values, 4, PyBUF_C_CONTIGUOUS)
+    """Attend from one new token of each sequence to the first `length` positions of the keys and values.
+
+    Those hold the bits of bfloat16.
+    """
+    cdef Bytes q = borrow_array(queries, 3, PyBUF_C_CONTIGUOUS)
+    cdef Bytes k = borrow_array(keys, 4, PyBUF_C_CONTIGUOUS, "uint16")
+    cdef Bytes v = borrow_array(values, 4, PyBUF_C_CONTIGUOUS, "uint16")
     sequences, heads, size = shape_of(q)
     groups = shape_of(k)[1]
     cdef size_t capacity = shape_of(k)[2]

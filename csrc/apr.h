@@ -135,8 +135,9 @@ typedef struct {
 bool apr_can_attend(size_t length, size_t key_size, size_t value_size);
 void apr_attend(const apr_attention *attention, size_t threads, apr_team *team);
 
-/* The same for the last position alone, so that queries and results lack the axis of `length`. The groups'
- * keys, and their values, start `capacity` positions apart. Both sizes are one multiple of APR_WIDTH_STEP. */
+/* The same for the last position alone, so that queries and results lack the axis of `length`. Keys and
+ * values are BF16, and those of the groups start `capacity` positions apart. Both sizes are one multiple of
+ * APR_WIDTH_STEP. */
 void apr_attend_last(const apr_attention *attention, size_t capacity, size_t threads, apr_team *team);
 
 uint32_t apr_crc32(uint32_t crc, const void *data, size_t size);

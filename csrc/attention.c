@@ -41,11 +41,11 @@ static void last_group_task(void *context, size_t group) {
     const attention_job *job = context;
     const apr_attention *all = job->all;
     const size_t heads = all->heads / all->groups, row = all->key_size * sizeof(float);
-    const uint8_t *keys = (const uint8_t *)all->keys + group * job->capacity * row;
-    const uint8_t *values = (const uint8_t *)all->values + group * job->capacity * row;
+    const size_t start = bytes_of(APR_BF16, group * job->capacity * all->key_size);
+    const uint8_t *keys = (const uint8_t *)all->keys + start, *values = (const uint8_t *)all->values + start;
     for (size_t head = group * heads; head < (group + 1) * heads; head++)
-        apr_active_backend()->decoder->attend((const uint8_t *)all->queries + head * row, keys, values,
-                                              (uint8_t *)all->results + head * row, all->length,
+        apr_active_backend()->decoder->attend(APR_BF16, (const uint8_t *)all->queries + head * row, keys,
+                                              values, (uint8_t *)all->results + head * row, all->length,
                                               all->key_size, all->scale);
 }
 

@@ -39,7 +39,7 @@ static void attend_task(void *context, size_t head) {
     const token_job *job = context;
     const apr_decoder *model = job->decoder;
     const size_t group = head / (model->heads / model->groups), at = head * head_bytes(job);
-    job->kernels->attend(job->queries + at, cached(job, group), cached(job, model->groups + group),
+    job->kernels->attend(APR_F32, job->queries + at, cached(job, group), cached(job, model->groups + group),
                          job->attended + at, job->token->position + 1, model->head_size,
                          model->attention_scale);
 }

@@ -8,9 +8,10 @@ from apr.calibration.model import CalibrationModel
 from apr.calibration.sensitivity import measured_sequences
 from apr.calibration.share import sampled_sequences
 from apr.constants import MIB
-from apr.runner.generating import cache_size, packed_size
+from apr.runner.generating import packed_size
 from apr.runner.matrices import Matrix, RowGroup, SpilledMatrix
 from apr.runner.model import BATCH_TOKENS
+from apr.runner.step_cache import cache_size
 from apr.tensors.steps import Activity
 
 _FLOAT = 4

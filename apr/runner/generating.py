@@ -4,32 +4,28 @@ Every step needs every layer, so the matrices are kept small: as Q8_0 blocks, or
 that do not fit in memory wait in the spill, and are read again at each step.
 """
 
-import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch.nn import functional
 
 from apr import _kernels
 from apr.dtypes import DTYPES
-from apr.errors import UnsupportedError, located
+from apr.errors import located
 from apr.runner.blocks import encode
 from apr.runner.layer import Layer, check_finite, view_of
 from apr.runner.matrices import Matrix, SpilledMatrix
 from apr.runner.model import ModelRunner
 from apr.runner.pretrained import translating_errors
-from apr.runner.products import Intercept, kernel_threads
+from apr.runner.products import kernel_threads
 from apr.runner.skeleton import set_tensor
+from apr.runner.step_cache import CachedSteps, cache_keyword
 
 _Q8_0 = DTYPES["Q8_0"]
 _PROBE_TOKENS = 4
-# The name of the argument differs between models, and between versions of transformers.
-_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 _Product = Callable[[torch.Tensor], torch.Tensor]
 Step = Callable[[torch.Tensor], torch.Tensor]
@@ -40,24 +36,6 @@ def packed_size(runner: ModelRunner) -> int:
     """Return about the bytes of all matrices as blocks."""
     output = runner.model.get_output_embeddings().weight.numel()
     return _Q8_0.nbytes([output + sum(matrix.view.numel() for layer in runner.outlines for matrix in layer)])
-
-
-def cache_size(runner: ModelRunner, length: int) -> int:
-    """Return about the bytes of one sequence's keys and values. Any other kind of state is guessed."""
-    width: int = runner.model.get_output_embeddings().weight.shape[1]
-    cached = (
-        sum(matrix.outputs for matrix in layer if matrix.name.endswith(("k_proj.weight", "v_proj.weight")))
-        for layer in runner.outlines
-    )
-    return 4 * length * sum(count or 2 * width for count in cached)
-
-
-def cache_keyword(runner: ModelRunner) -> str:
-    """Return the argument by which the model takes transformers' cache, or raise if it takes none."""
-    parameters = inspect.signature(runner.model.forward).parameters
-    if keyword := next((name for name in _CACHE_KEYWORDS if name in parameters), None):
-        return keyword
-    raise UnsupportedError(f"{runner.name}: apr cannot have a model of its type write a text; give it one")
 
 
 class TokenGenerator(ExitStack):
@@ -77,16 +55,12 @@ class TokenGenerator(ExitStack):
         runner = self._runner
         if not self._is_loaded:
             self._load()
-        cache = transformers.DynamicCache(config=runner.model.config)
-        cache.layers = [
-            _ReservedLayer(length) if type(each) is transformers.DynamicLayer else each
-            for each in cache.layers
-        ]
-        options = {cache_keyword(runner): cache, "use_cache": True, "return_dict": True}
+        steps = CachedSteps(runner, self._multiply, length)
+        options = {cache_keyword(runner): steps.cache, "use_cache": True, "return_dict": True}
 
         def step(tokens: torch.Tensor) -> torch.Tensor:
             with located(runner.name), translating_errors("its model to write a text"), torch.no_grad():
-                with Intercept(self._multiply, runner.look_up):
+                with steps:
                     output = runner.model(input_ids=tokens[:, None].to(runner.device), **options)
                 check_finite(output.logits, "a logit")
             return output.logits[:, 0]
@@ -147,24 +121,3 @@ def _multiply_packed(packed: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     arrays = x.contiguous().numpy(), packed.numpy()
     _kernels.linear(*arrays, _Q8_0.name, result.numpy(), len(packed), x.shape[-1], *kernel_threads(), True)
     return result
-
-
-class _ReservedLayer(transformers.DynamicLayer):
-    """A layer's keys and values, in memory that is reserved once. transformers copies them at every step."""
-
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self._length, self._reserved = length, list[torch.Tensor]()
-
-    def update(
-        self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any
-    ) -> tuple[torch.Tensor, ...]:
-        first = self.get_seq_length()
-        if not self._reserved:
-            self.lazy_initialization(keys, values)
-            self._reserved = [x.new_empty(*x.shape[:2], self._length, x.shape[3]) for x in (keys, values)]
-        stop = first + keys.shape[2]
-        for reserved, new in zip(self._reserved, (keys, values), strict=True):
-            reserved[:, :, first:stop] = new
-        self.keys, self.values = (reserved[:, :, :stop] for reserved in self._reserved)
-        return self.keys, self.values

@@ -14,7 +14,6 @@ from apr.runner.openmp import OpenMpPool
 
 _LEAST_FOR_KERNELS = 1 << 22  # multiplications; a smaller product does not repay preparing it
 _PANEL = 512  # rows of a sum of products that are updated at once
-_HEAD_STEP = 16  # The kernel for one new token needs heads of a multiple of this size.
 _MATMULS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 
@@ -138,35 +137,6 @@ def _causal_attention(
     return result.transpose(1, 2)
 
 
-def _is_step_in_reserved_cache(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Return whether one new token attends to all keys and values so far, which start larger tensors."""
-    if len(args) != 3 or kwargs.get("is_causal") or kwargs.get("attn_mask") is not None:
-        return False
-    queries, keys, values = args
-    return bool(
-        queries.is_cpu
-        and queries.shape[2] == 1
-        and queries.shape[3] % _HEAD_STEP == 0
-        and keys.shape == values.shape
-        and all(
-            x._base is not None and (x.stride(), x.data_ptr()) == (x._base.stride(), x._base.data_ptr())
-            for x in (keys, values)
-        )
-        and keys._base.is_contiguous()
-        and keys._base.shape == values._base.shape
-    )
-
-
-def _step_attention(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float | None
-) -> torch.Tensor:
-    result = torch.empty(queries.shape)
-    q, k, v = (x.numpy() for x in (queries[:, :, 0].contiguous(), keys._base, values._base))
-    scale = keys.shape[3] ** -0.5 if scale is None else scale
-    _kernels.attend_last(q, k, v, result.numpy(), keys.shape[2], scale, *kernel_threads())
-    return result
-
-
 class Intercept(TorchFunctionMode):
     """Inside this context, products with a matrix go to `multiply`, in the form that `linear` takes.
 
@@ -196,12 +166,15 @@ class Intercept(TorchFunctionMode):
         if function is torch.addmm and not kwargs:
             return self._multiply(args[1], args[2].T, args[0])
         if function is functional.scaled_dot_product_attention:
-            if self._on_attention:
-                self._on_attention(args[0], args[1], kwargs)
-            if _is_plain_causal(args, kwargs):
-                return _causal_attention(args[0], args[1], args[2], kwargs.get("scale"))
-            if _is_step_in_reserved_cache(args, kwargs):
-                return _step_attention(args[0], args[1], args[2], kwargs.get("scale"))
+            return self.attend(*args, **kwargs)
         if function is functional.embedding:
             return self._look_up(args[0], args[1])
         return function(*args, **kwargs)
+
+    def attend(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Stand in for torch's attention."""
+        if self._on_attention:
+            self._on_attention(args[0], args[1], kwargs)
+        if _is_plain_causal(args, kwargs):
+            return _causal_attention(args[0], args[1], args[2], kwargs.get("scale"))
+        return functional.scaled_dot_product_attention(*args, **kwargs)

@@ -15,8 +15,9 @@ import torch
 from numpy.typing import NDArray
 
 from apr.constants import GIB
-from apr.runner.generating import TokenGenerator, cache_keyword, cache_size, packed_size
+from apr.runner.generating import TokenGenerator, packed_size
 from apr.runner.model import ModelRunner
+from apr.runner.step_cache import cache_keyword, cache_size
 from apr.storage.machine import memory_limit
 from apr.tensors.job import Job
 from apr.tensors.source import Source

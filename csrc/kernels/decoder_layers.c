@@ -42,20 +42,23 @@ static void swiglu(uint8_t *gate, const uint8_t *up, size_t width) {
 }
 
 /* y += the sum of factors[i] * rows[i] */
-INLINE void add_rows(uint8_t *y, const float factors[4], const uint8_t *const rows[4], size_t width) {
+INLINE void add_rows(apr_type type, uint8_t *y, const float factors[4], const uint8_t *const rows[4],
+                     size_t width) {
     const vfloat by[4] = {splat(factors[0]), splat(factors[1]), splat(factors[2]), splat(factors[3])};
     for (size_t at = 0; at < width; at += LANES) {
         vfloat sum = load(y, at);
         UNROLL for (int i = 0; i < 4; i++)
-            sum = multiply_add(by[i], load(rows[i], at), sum);
+            sum = multiply_add(by[i], read_elements(type, rows[i], at), sum);
         store(y, at, sum);
     }
 }
 
-INLINE void dot_rows(float dots[4], const uint8_t *x, const uint8_t *const rows[4], size_t width) {
+INLINE void dot_rows(apr_type type, float dots[4], const uint8_t *x, const uint8_t *const rows[4],
+                     size_t width) {
     vfloat sums[4] = {0};
     for (size_t at = 0; at < width; at += LANES) UNROLL
-        for (int i = 0; i < 4; i++) sums[i] = multiply_add(load(x, at), load(rows[i], at), sums[i]);
+        for (int i = 0; i < 4; i++)
+            sums[i] = multiply_add(load(x, at), read_elements(type, rows[i], at), sums[i]);
 #if LANES > 1
     sums[0] = sum_across(sums);
 #endif
@@ -70,18 +73,18 @@ INLINE void four_rows(const uint8_t *rows[4], const uint8_t *matrix, size_t firs
 }
 
 /* An online softmax: what has been summed is scaled down whenever a larger score turns up. */
-static void attend(const uint8_t *query, const uint8_t *keys, const uint8_t *values, uint8_t *y,
-                   size_t length, size_t size, float scale) {
-    const size_t row_bytes = size * sizeof(float);
+INLINE void attend_as(apr_type type, const uint8_t *query, const uint8_t *keys, const uint8_t *values,
+                      uint8_t *y, size_t length, size_t size, float scale) {
+    const size_t row_bytes = bytes_of(type, size);
     const uint8_t *rows[4];
-    memset(y, 0, row_bytes);
+    memset(y, 0, size * sizeof(float));
     float scores[POSITIONS], largest = -INFINITY;
     vfloat total = splat(0);
     for (size_t first = 0; first < length; first += POSITIONS) {
         const size_t count = min_size(POSITIONS, length - first);
         for (size_t i = 0; i < count; i += 4) {
             four_rows(rows, keys, first + i, length, row_bytes);
-            dot_rows(&scores[i], query, rows, size);
+            dot_rows(type, &scores[i], query, rows, size);
         }
         const float former = largest;
         for (size_t i = 0; i < count; i++) {
@@ -101,11 +104,16 @@ static void attend(const uint8_t *query, const uint8_t *keys, const uint8_t *val
         }
         for (size_t i = 0; i < count; i += 4) {
             four_rows(rows, values, first + i, length, row_bytes);
-            add_rows(y, &scores[i], rows, size);
+            add_rows(type, y, &scores[i], rows, size);
         }
     }
     const float sum = sum_lanes(total);
     for (size_t at = 0; at < size; at += LANES) store(y, at, load(y, at) / sum);
+}
+
+static void attend(apr_type type, const uint8_t *query, const uint8_t *keys, const uint8_t *values,
+                   uint8_t *y, size_t length, size_t size, float scale) {
+    WITH_FLOAT_TYPE(type, attend_as, query, keys, values, y, length, size, scale);
 }
 
 static void add(uint8_t *y, const uint8_t *x, float factor, size_t width) {

@@ -1,5 +1,6 @@
 """The product of floats in integers, and attention, against NumPy's float64."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -109,10 +110,14 @@ def test_causal_attention(length, size):
 @on_vectors
 def test_attention_from_the_last_token(length, size):
     q, k, v = 3 * normal(2, 6, size), normal(2, 2, 80, size), -normal(2, 2, 80, size)[..., ::-1].copy()
-    _kernels.attend_last(q, k, v, found := np.empty_like(q), length, size**-0.5, 2, 0)
-    keys, values = (each[:, :, :length].repeat(3, 1) for each in (k, v))
+    k, v = k.astype(ml_dtypes.bfloat16), v.astype(ml_dtypes.bfloat16)
+    bits = k.view(np.uint16), v.view(np.uint16)
+    _kernels.attend_last(q, *bits, found := np.empty_like(q), length, size**-0.5, 2, 0)
+    keys, values = (np.float64(each[:, :, :length].repeat(3, 1)) for each in (k, v))
     weights = np.exp(np.einsum("shd,shkd->shk", np.float64(q), keys) * size**-0.5)
     expected = np.einsum("shk,shkd->shd", weights / weights.sum(-1, keepdims=True), values)
     np.testing.assert_allclose(found, expected, atol=3e-5)
     with pytest.raises(ValueError, match="no kernel"):
-        _kernels.attend_last(q, k, v, found, 81, 1, 1, 0)
+        _kernels.attend_last(q, *bits, found, 81, 1, 1, 0)
+    with pytest.raises(ValueError, match="must be uint16"):
+        _kernels.attend_last(q, np.float32(k), np.float32(v), found, length, 1, 1, 0)

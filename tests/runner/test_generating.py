@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+from apr import _kernels
 from apr.formats.opening import open_source
 from apr.tensors.job import Job
 from apr.tensors.options import Access
@@ -35,6 +36,15 @@ def test_the_logits_are_those_of_transformers(torch, tmp_path, family):
         dim=-1
     )
     assert errors.median() < 0.12
+
+
+@pytest.mark.parametrize(("family", "layers"), [("llama", 4), ("granitemoe", 4), ("gemma3_text", 2)])
+def test_layers_with_no_window_attend_in_the_kernel(torch, tmp_path, family, layers, monkeypatch):
+    save_decoder(tmp_path, family, head_dim=16)
+    lengths, attend = [], _kernels.attend_last
+    monkeypatch.setattr(_kernels, "attend_last", lambda *args: lengths.append(args[4]) or attend(*args))
+    stepped_logits(torch, tmp_path, torch.randint(258, (2, 3)), 1 << 30)
+    assert lengths == [1] * layers + [2] * layers + [3] * layers
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
