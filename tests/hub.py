@@ -26,7 +26,7 @@ WHISPER = "openai/whisper-tiny"
 def model_folder(name):
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "*.txt", "README.md", "model.safetensors", "model-*.safetensors"]
+    wanted = ["*.json", "*.jinja", "*.txt", "README.md", "model.safetensors", "model-*.safetensors"]
     return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["[!0-9]*/*"]))
 
 
