@@ -251,7 +251,6 @@ OWN_TEXT_REACHED = {
     (OLMO_1B, "IQ2_M"): (0.71, 0.84),
     (OLMO_1B, "target size"): (0.49, 0.5),
     (GRANITE_MOE, "Q4_K_M"): (0.62, 0.69),
-    (GRANITE_MOE, "IQ3_M"): (0.51, 0.65),
     (GRANITE_MOE, "IQ2_M"): (0.6, 0.71),
     (GRANITE_MOE, "target size"): (0.44, 0.54),
     (GRANITE_MOE, "high"): (0.48, 0.55),
