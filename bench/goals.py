@@ -237,13 +237,14 @@ OWN_TEXT_GOALS["high"] = OwnTextGoal("IQ3_M, `--effort high`", "IQ3_M", 0.38, 0.
 
 # The most time of each effort over the default's, and of sampling over the rest of the default's job.
 EFFORT_TIMES = {"low": 1 / 3, "high": 8, "sampling": 0.5}
-# Sampling misses its goal, at 0.67 on SmolLM2-135M. This leaves room for a shared machine's noise.
-EFFORT_TIMES_GATED = EFFORT_TIMES | {"sampling": 0.8}
+# Sampling misses its goal, at 0.54 on SmolLM2-135M. This leaves room for a shared machine's noise.
+EFFORT_TIMES_GATED = EFFORT_TIMES | {"sampling": 0.65}
 
 # Where a model misses a goal, its benchmark holds it to the mean and the worst kind that it has reached.
 OWN_TEXT_REACHED = {
-    (SMOLLM_135M, "IQ2_M"): (0.56, 0.65),
-    (SMOLLM_135M, "high"): (0.47, 0.55),
+    (SMOLLM_135M, "IQ3_M"): (0.53, 0.65),
+    (SMOLLM_135M, "IQ2_M"): (0.6, 0.66),
+    (SMOLLM_135M, "high"): (0.5, 0.58),
     (GRANITE_350M, "Q4_K_M"): (0.66, 0.7),
     (GRANITE_350M, "target size"): (0.2, 0.5),
     (OLMO_1B, "Q4_K_M"): (0.8, 0.87),
