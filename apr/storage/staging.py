@@ -67,7 +67,8 @@ def _create(slot: str, folder: bool, mode: int) -> Staging | None:
             made = True
         lock = acquire(_lock_path(slot, folder), create=_NEW_FILE, mode=0o666 if folder else mode)
     except BaseException as error:
-        if isinstance(error, FileExistsError) or (made and isinstance(error, FileNotFoundError)):
+        removed = made and isinstance(error, FileNotFoundError | NotADirectoryError)
+        if removed or isinstance(error, FileExistsError):
             return None
         if made:
             with suppress(OSError):

@@ -11,6 +11,7 @@ import pytest
 import apr
 from apr.storage import system
 from apr.storage.locks import acquire, acquire_folder, wait_for_commit
+from apr.storage.staging import create_staging
 from apr.tensors.work_folder import WorkFolder
 from tests.support import ROOT, assert_same, weights
 
@@ -31,6 +32,23 @@ def test_the_lock_of_a_file_that_was_just_removed_does_not_count(tmp_path, monke
         WorkFolder(folder, "key")
     second.close(keep=True)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("folder", [False, True])
+def test_a_slot_that_another_writer_takes_before_it_is_locked(path, monkeypatch, folder):
+    make_folder, others = system.make_folder, []
+
+    def and_lose_it(*arguments):
+        make_folder(*arguments)
+        monkeypatch.setattr(system, "make_folder", make_folder)
+        others.append(create_staging(str(path), folder=folder))
+
+    monkeypatch.setattr(system, "make_folder", and_lose_it)
+    stagings = [create_staging(str(path), folder=True), *others]
+    assert sorted(os.listdir(path.parent)) == [".model.apr.0.partial", ".model.apr.1.partial"]
+    for staging in stagings:
+        staging.discard()
+    assert not os.listdir(path.parent)
 
 
 def test_a_reader_waits_for_a_writer(tmp_path):
