@@ -162,15 +162,15 @@ class AtomicFile(FileSink):
 def replaced_file(path: str) -> system.Permissions | None:
     """Return who may use the file at `path`, or None if there is none. Raise if it cannot be replaced."""
     try:
-        status = os.stat(path)
-    except FileNotFoundError:
+        mode = os.stat(path).st_mode
+        if stat.S_ISDIR(mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if not stat.S_ISREG(mode):
+            raise OSError(errno.ESPIPE, "not a regular file, so it cannot be replaced")
+        system.check_removable(path)
+        return system.permissions_of(path)
+    except FileNotFoundError:  # Another writer may remove the file between any two of these calls.
         return None
-    if stat.S_ISDIR(status.st_mode):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError(errno.ESPIPE, "not a regular file, so it cannot be replaced")
-    system.check_removable(path)
-    return system.permissions_of(path)
 
 
 Destination = Output | Sink

@@ -12,6 +12,7 @@ from traceback import walk_stack
 import pytest
 
 import apr
+from apr.storage import system
 from apr.storage.sinks import AtomicFile
 from apr.storage.system import ENDING_SIGNALS
 from tests.support import ROOT, WINDOWS, assert_same, posix_only, raw, sparse_model, weights
@@ -77,6 +78,16 @@ def sabotage(patch, names, count, fault):
     for name in names:
         patch.setattr(os, name, wrap(name, getattr(os, name)))
     return happened
+
+
+@pytest.mark.parametrize("kind", [kind for kind in WRITES if "folder" not in kind])
+@pytest.mark.usefixtures("no_waiting_for_the_disk")
+def test_an_old_file_that_another_writer_removes_during_the_checks(tmp_path, monkeypatch, kind):
+    name, write = WRITES[kind]
+    write(OLD, path := f"{tmp_path}/{name}")
+    monkeypatch.setattr(system, "check_removable", os.remove)
+    write(NEW, path)
+    assert which(path) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -12,7 +12,7 @@ from apr.storage.paths import own_entry
 from apr.storage.sinks import FileSink, replaced_file
 from apr.storage.staging import errors_naming
 from apr.storage.switch import finish_switch, switch_files
-from apr.storage.system import inherit_access, permissions_of, staging_mode
+from apr.storage.system import Permissions, inherit_access, permissions_of, staging_mode
 from apr.tensors.cluster import cluster_map
 from apr.tensors.job import Job
 from apr.tensors.options import WriteOptions
@@ -24,14 +24,12 @@ from apr.tensors.target import Part, size_of, write_parts
 def write_files(
     files: Mapping[str, Sequence[Part]], source: Source, output: Output, job: Job, options: WriteOptions
 ) -> int:
-    with errors_naming(output.name):
-        try:
-            places = checked_places(output, files)
-        except FileExistsError:  # Another writer may be halfway through replacing the parts.
-            with commit_lock(own_entry(output.name)):
-                places = checked_places(output, files)
-        old = next(filter(None, map(replaced_file, (output.path, *places))), None)
-    beside = output.path if output.path in places else own_entry(output.name)
+    model = own_entry(output.name)
+    # Without the lock, another writer could be halfway through replacing the parts.
+    with errors_naming(output.name), commit_lock(model):
+        places = checked_places(output, files)
+        old = _old_permissions(output, model)
+    beside = output.path if output.path in places else model
     with output.staging_folder(beside, staging_mode(old)) as folder:
         write = partial(_write_file, folder=folder, sync=options.sync)
         staged = cluster_map(write, list(files.values()), size_of, job, options.executor, source)
@@ -63,15 +61,20 @@ def _commit(output: Output, files: Mapping[str, str], *, sync: bool) -> None:
         earlier = [] if is_one_file and was_one_file else part_paths(model)
         if was_one_file and not is_one_file:
             earlier.append(model)
-        if old := replaced_file(output.path) or next(
-            map(permissions_of, filter(os.path.isfile, earlier)), None
-        ):
+        if old := _old_permissions(output, model):
             for staged in files:
                 inherit_access(staged, old)
         switch_files(output, places, sync=sync)
         if output.replace:
             with suppress(OSError):  # The new model is whole, so the write has not failed.
                 output.remove(earlier)
+
+
+def _old_permissions(output: Output, model: str) -> Permissions | None:
+    """Return who may use the model that is being replaced, whether it is one file or any number of parts."""
+    if one_file := replaced_file(output.path):
+        return one_file
+    return next(map(permissions_of, filter(os.path.isfile, part_paths(model))), None)
 
 
 def checked_places(output: Output, paths: Collection[str]) -> list[str]:

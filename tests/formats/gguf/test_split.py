@@ -202,6 +202,20 @@ def test_writers_take_turns():
         assert len({array[0, 0] for array in apr.load(listing()[0]).values()}) == 1
 
 
+@pytest.mark.parametrize("new", FORMS)
+@posix_only
+def test_the_parts_of_a_private_model_are_replaced_in_a_private_folder(monkeypatch, new):
+    apr.save(OLD, "m.gguf", shard_size=ONE_EACH)
+    for name in THREE:
+        os.chmod(name, 0o600)
+    modes = set()
+    monkeypatch.setattr(
+        os, "fsync", lambda _: modes.update(p.stat().st_mode for p in Path().glob(".*.partial"))
+    )
+    apr.save(NEW, "m.gguf", shard_size=new)
+    assert {mode & 0o777 for mode in modes} == {0o700}
+
+
 @pytest.mark.parametrize("newcomer", ["m.gguf", THREE[1], TWO[0]])
 def test_without_force_a_file_that_appears_stays(run, monkeypatch, newcomer):
     apr.save(OLD, "in.apr")
