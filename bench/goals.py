@@ -251,6 +251,7 @@ OWN_TEXT_REACHED = {
     (OLMO_1B, "IQ3_M"): (0.72, 0.79),
     (OLMO_1B, "IQ2_M"): (0.71, 0.84),
     (OLMO_1B, "target size"): (0.49, 0.5),
+    (OLMO_1B, "high"): (0.65, 0.69),
     (GRANITE_MOE, "Q4_K_M"): (0.62, 0.69),
     (GRANITE_MOE, "IQ2_M"): (0.6, 0.71),
     (GRANITE_MOE, "target size"): (0.44, 0.54),
