@@ -144,7 +144,8 @@ def _show(reference: Evaluation, results: Sequence[Evaluation]) -> None:
     titles = "Size", "Bits", "Mean KL", "+/-", "Median", "99%", "Same top", "Quality", "Perplexity"
     say_table((*titles, "Runtime", "Model"), map(row, (reference, *results)), ">" * len(titles) + "<")
     if kinds := list(reference.kl_by_kind):
-        say("\nMean KL for each kind of text:")
+        say()
+        say("Mean KL for each kind of text:")
         rows = ([*(f"{each.kl_by_kind[kind]:.5f}" for kind in kinds), each.name] for each in results)
         say_table((*map(str.capitalize, kinds), "Model"), rows, ">" * len(kinds))
     say(f"Scored {reference.tokens:,} tokens: the second half of each sequence.")
