@@ -10,8 +10,8 @@ INSTALL := $(BIN)/pip install --quiet
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/pytest bench \
 	--benchmark-columns=min,median,rounds --benchmark-sort=min $(ARGS)
 
-.PHONY: demo build lint test test-native test-slow test-models test-package test-platforms test-windows \
-	wheels bench gate gate-quick figures fuzz clean
+.PHONY: demo build lint test test-native test-slow test-models test-cuda test-package test-platforms \
+	test-windows wheels bench gate gate-quick figures fuzz clean
 
 demo: build
 	mkdir -p build
@@ -39,6 +39,9 @@ test-slow: build .venv/has-test .venv/has-s3
 
 test-models: build .venv/has-test .venv/has-models
 	$(BIN)/pytest -m models $(ARGS)
+
+test-cuda: build .venv/has-test .venv/has-models
+	$(BIN)/pytest -m cuda $(ARGS)
 
 test-package: build .venv/has-test .venv/has-models .venv/has-wheels
 	$(BIN)/pytest -m package $(ARGS)

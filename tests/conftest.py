@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -5,6 +6,11 @@ from click.testing import CliRunner
 
 from apr.cli.main import cli
 from tests.support import Keys
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "cuda":  # All other tests expect the CPU, also on a machine with a GPU.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 
 @pytest.fixture(autouse=True)

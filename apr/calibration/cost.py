@@ -85,7 +85,8 @@ class Cost:
         streams = self._width * ((3 + self._files) * self._tokens + self._prepared)
         calibrating = streams + max(sum(map(values, layer)) for layer in self._layers)
         measuring, sampler = self._width * self._measured * (len(self._layers) + 3), self._model.text.sampler
-        return max(int(_FLOAT * max(calibrating, measuring)), sampler.spilled if sampler else 0)
+        most = max(int(_FLOAT * max(calibrating, measuring)), sampler.spilled if sampler else 0)
+        return max(0, most - self._model.local_device.room)
 
     def seconds(self, rates: Rates, evaluated_tokens: int = 0) -> dict[Activity, float]:
         """Return the time of each activity. Evaluating runs every file and the original."""

@@ -16,7 +16,7 @@ from apr.errors import UnsupportedError, located
 from apr.formats.huggingface.config import CONFIG, Files
 from apr.mapping.families import family_of_config
 from apr.planning.effort import NORMAL, Calibration
-from apr.runner.device import CPU, choose_device
+from apr.runner.device import Device, choose_device
 from apr.runner.layer import Layer
 from apr.runner.matrices import Matrix
 from apr.runner.prediction import PredictingRunner
@@ -105,9 +105,9 @@ class CalibrationModel:
         return hessian_memory(max(inputs, default=0))
 
     @property
-    def runs_on_this_cpu(self) -> bool:
-        needed = self.runner.layer_memory + self.statistics_memory
-        return not self.hardware.client and choose_device(self.hardware.device, needed).torch == CPU
+    def local_device(self) -> Device:
+        """Where this machine would run the model."""
+        return choose_device(self.hardware.device, self.runner.layer_memory + self.statistics_memory)
 
     def load(self) -> Self:
         self.runner.load(self.hardware.device, self.statistics_memory)

@@ -155,9 +155,10 @@ class Calibrator(ExitStack):
 
         request = self._request
         request.check_destination(model)
-        if not self._model.runs_on_this_cpu:
+        if request.hardware.client:
             return
-        if _SURE_SHARE * self._memory > (limit := memory_limit()):
+        is_on_cpu = self._model.local_device.torch.type == "cpu"
+        if is_on_cpu and _SURE_SHARE * self._memory > (limit := memory_limit()):
             sizes = f"{format_size(self._memory)}, and this machine has {format_size(limit)}"
             raise MemoryError(f"calibrating needs about {sizes}; use a larger machine, or --imatrix")
         needs = [(tempfile.gettempdir(), int(_SURE_SHARE * self._cost.spilled))]

@@ -30,6 +30,7 @@ def choose_device(name: str | None, needed: int) -> Device:
     if name == "cpu":
         return Device(CPU)
     if name == "cuda":
+        torch.cuda.empty_cache()  # What an earlier step has freed would otherwise count as taken.
         free = torch.cuda.mem_get_info()[0]
     else:
         free = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()

@@ -1,7 +1,7 @@
 """Running a model a token at a time, on many sequences at once, to sample from it.
 
-Every step needs every layer, so the matrices are kept small: as Q8_0 blocks, or as bfloat16 on a GPU. Those
-that do not fit in memory wait in the spill, and are read again at each step.
+Every step needs every layer, so the matrices are kept small, as Q8_0 blocks. Those that do not fit on a GPU
+wait in memory, and those that do not fit there either wait in the spill. They are fetched again at each step.
 """
 
 from collections.abc import Callable
@@ -26,6 +26,7 @@ from apr.runner.step_cache import CachedSteps, cache_keyword
 
 _Q8_0 = DTYPES["Q8_0"]
 _PROBE_TOKENS = 4
+_DECODED_AT_ONCE = 1 << 26  # weights, on a GPU
 
 _Product = Callable[[torch.Tensor], torch.Tensor]
 Step = Callable[[torch.Tensor], torch.Tensor]
@@ -41,12 +42,12 @@ def packed_size(runner: ModelRunner) -> int:
 class TokenGenerator(ExitStack):
     """A runner's model with all its layers ready, from the first `start` until it is closed.
 
-    It holds up to `room` bytes of matrices in memory, or on a GPU as many as the spill has room for.
+    It holds up to `gpu_room` bytes of matrices on the runner's GPU, and up to `room` bytes in memory.
     """
 
-    def __init__(self, runner: ModelRunner, room: int) -> None:
+    def __init__(self, runner: ModelRunner, room: int, gpu_room: int = 0) -> None:
         super().__init__()
-        self._runner, self._room = runner, room
+        self._runner, self._room, self._gpu_room = runner, room, gpu_room
         self._products: dict[tuple[object, ...], _Product] = {}  # by the view of each matrix's stand-in
         self._is_loaded = False
 
@@ -71,7 +72,7 @@ class TokenGenerator(ExitStack):
         runner, self._is_loaded = self._runner, True
         self.callback(self._products.clear)
         output = runner.model.get_output_embeddings().weight
-        if pieces := [self._packed(rows) for _, rows in runner.streamed_rows(output)]:
+        if pieces := [_packed(rows) for _, rows in runner.streamed_rows(output)]:
             self._products[view_of(output)] = self._product(torch.cat(pieces))
         del pieces
         used: list[Matrix] = []  # A few tokens show which of the parameters with two axes are multiplied.
@@ -93,16 +94,14 @@ class TokenGenerator(ExitStack):
                 weight, view = matrix.weight, stand_in.T if matrix.transposed else stand_in
             else:
                 continue
-            self._products[view_of(view)] = self._product(self._packed(weight))
+            self._products[view_of(view)] = self._product(_packed(weight))
         layer.release()
 
-    def _packed(self, weight: torch.Tensor) -> torch.Tensor:
-        if not weight.is_cpu:
-            return weight.bfloat16()
-        return encode(weight, _Q8_0, torch.get_num_threads()) if _Q8_0.fits(weight.shape) else weight
-
     def _product(self, packed: torch.Tensor) -> _Product:
-        if packed.is_cpu and packed.nbytes <= self._room:
+        if packed.nbytes <= self._gpu_room:
+            self._gpu_room -= packed.nbytes
+            return partial(_multiply_packed, packed.to(self._runner.device))
+        if packed.nbytes <= self._room:
             self._room -= packed.nbytes
             return partial(_multiply_packed, packed)
         spilled = self._runner.spill.store(packed)
@@ -114,10 +113,26 @@ class TokenGenerator(ExitStack):
         return product(x) if bias is None else product(x).add_(bias)
 
 
+def _packed(weight: torch.Tensor) -> torch.Tensor:
+    """Return a matrix on the CPU, as blocks if its rows hold them."""
+    weight = weight.cpu()
+    return encode(weight, _Q8_0, torch.get_num_threads()) if _Q8_0.fits(weight.shape) else weight
+
+
 def _multiply_packed(packed: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     if packed.dtype is not torch.uint8:
-        return functional.linear(x.to(packed.dtype), packed).float()
+        return functional.linear(x, packed.to(x.device))
+    if not x.is_cpu:
+        x, parts = x.bfloat16(), packed.split(_DECODED_AT_ONCE // x.shape[-1])
+        return torch.cat([functional.linear(x, _decoded(part.to(x.device))) for part in parts], -1).float()
     result = torch.empty(*x.shape[:-1], len(packed))
     arrays = x.contiguous().numpy(), packed.numpy()
     _kernels.linear(*arrays, _Q8_0.name, result.numpy(), len(packed), x.shape[-1], *kernel_threads(), True)
     return result
+
+
+def _decoded(packed: torch.Tensor) -> torch.Tensor:
+    """Return Q8_0 blocks as bfloat16, on their own device. Each is a float16 scale and then its codes."""
+    blocks = packed.unflatten(1, (-1, _Q8_0.block_bytes))
+    scales, codes = blocks[..., :2].view(torch.float16), blocks[..., 2:].view(torch.int8)
+    return (codes * scales.bfloat16()).flatten(1)

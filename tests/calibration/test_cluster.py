@@ -153,7 +153,7 @@ def test_the_workers_write_the_text(tmp_path, client, monkeypatch):
     monkeypatch.setattr("apr.texts.samples._MOST_IN_A_BATCH", 20)
     options = CALIBRATED | {"calibration": True}
     apr.convert(model, tmp_path / "here.apr", **options)
-    monkeypatch.setattr("apr.texts.samples.TokenGenerator.start", lambda *_: pytest.fail("written here"))
+    monkeypatch.setattr("apr.texts.writer.TokenGenerator.start", lambda *_: pytest.fail("written here"))
     apr.convert(model, tmp_path / "there.apr", **options, executor=client.get_executor())
     here, there = (apr.inspect(tmp_path / name).metadata.custom for name in ("here.apr", "there.apr"))
     assert there["quantize.calibration.sha256"] == here["quantize.calibration.sha256"]

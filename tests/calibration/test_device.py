@@ -1,9 +1,16 @@
 """Where tensors are when a model runs on a GPU, as far as a stand-in for one can show."""
 
+import shutil
+from contextlib import closing
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import apr
+from apr.formats.opening import open_source
+from apr.tensors.job import Job
+from apr.tensors.options import Access
 from tests.calibration.test_encoder import CALIBRATED, UNSEEN
 from tests.decoders import TEXT, save_decoder
 from tests.tiny import Gguf
@@ -69,6 +76,45 @@ def test_streams_that_do_not_fit_go_to_the_disk(tmp_path, mock_gpu, spilled):
         assert ON_THE_GPU in apr.convert(model, tmp_path / "tight.apr", **FEW_TOKENS).notes
     assert spilled
     np.testing.assert_equal(*(apr.load(tmp_path / name, dtype="f32") for name in ("roomy.apr", "tight.apr")))
+
+
+def test_a_small_gpu_writes_a_batch_in_parts_and_reads_no_matrix_from_the_disk(tmp_path, mock_gpu, spilled):
+    from apr.runner.model import ModelRunner
+    from apr.texts.prompts import Prompt
+    from apr.texts.writer import Batch, Writer
+
+    save_decoder(tmp_path)
+    batch = Batch(range(40), [Prompt("prose", [0, token], False) for token in range(1, 41)])
+
+    def write(free):
+        with closing(open_source(tmp_path, Access())) as source, mock_gpu():
+            runner = ModelRunner(source, Job(1)).load()
+            with (
+                mock.patch("torch.cuda.mem_get_info", return_value=(free, free)),
+                closing(Writer(runner, "cuda", lambda done: heights.add(round(7 * done)))) as writer,
+            ):
+                return writer.write(batch, 8).tokens
+
+    heights = set()  # Each of the seven steps reports a seventh of its rows.
+    expected, found = write(1 << 40), write(200_000)
+    assert heights == {40, 19, 2}
+    assert (found == expected).mean() > 0.95  # Fewer rows can round a product differently.
+    assert not spilled
+
+
+def test_a_gpu_needs_disk_only_for_what_it_cannot_hold(run, tmp_path, mock_gpu, monkeypatch):
+    save_decoder(tmp_path / "model")
+    command, usage = (
+        ("convert", "model", "m.apr", "-q", "q4_0", "--calibrate", "--dry-run"),
+        shutil.disk_usage("."),
+    )
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free))
+    free = 1_000_000
+    assert "calibrating needs" in run(*command, code=1).output
+    with mock_gpu():
+        run(*command)
+        free = 10_000
+        assert "calibrating needs" in run(*command, code=1).output
 
 
 @pytest.mark.parametrize(

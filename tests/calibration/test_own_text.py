@@ -33,10 +33,10 @@ def llama(tmp_path):
 @pytest.fixture
 def batches(monkeypatch):
     """The numbers of the samples in each batch that is written."""
-    from apr.texts.samples import _Writer
+    from apr.texts.writer import Writer
 
-    found, write = [], _Writer.write
-    monkeypatch.setattr(_Writer, "write", lambda *given: found.append(given[1].numbers) or write(*given))
+    found, write = [], Writer.write
+    monkeypatch.setattr(Writer, "write", lambda *given: found.append(given[1].numbers) or write(*given))
     return found
 
 
@@ -136,6 +136,7 @@ def test_evaluation_needs_no_text(llama, run):
     assert all(fine.kl_by_kind[kind] < coarse.kl_by_kind[kind] for kind in BASE_KINDS)
     output = run("eval", llama, "q4_0.gguf", "--tokens", 1024, "--threads", 1).output
     assert all(words in output for words in ("Mathematics", "the model's own", coarse.quality))
+    assert "\n\nMean KL for each kind of text:\n" in output
 
 
 def test_a_release_keeps_its_text_for_later_files(llama, tmp_path, batches):
@@ -163,11 +164,3 @@ def test_a_release_keeps_its_text_for_later_files(llama, tmp_path, batches):
     assert len(hashes) == 1
     with pytest.raises(FileExistsError, match="calibrated on other tokens"):
         apr.release(llama, out, quantize="q4_0", calibration=True, effort="low")
-
-
-def test_a_gpu_writes_the_text(model, tmp_path):
-    from tests.mock_gpu import mock_gpu
-
-    with mock_gpu() as gpu:
-        apr.convert(model, tmp_path / "m.apr", **OWN | {"calibration_tokens": 64})
-    assert gpu.operations["searchsorted"]

@@ -13,17 +13,17 @@ from tests.decoders import FAMILIES, save_decoder
 pytestmark = pytest.mark.models
 
 
-def stepped_logits(torch, folder, tokens, room):
+def stepped_logits(torch, folder, tokens, room, device="cpu", gpu_room=0):
     from apr.runner.generating import TokenGenerator
     from apr.runner.model import ModelRunner
 
     with closing(open_source(folder, Access())) as source:
-        runner = ModelRunner(source, Job(1)).load("cpu")
-        with TokenGenerator(runner, room) as generator:
+        runner = ModelRunner(source, Job(1)).load(device)
+        with TokenGenerator(runner, room, gpu_room) as generator:
             step = generator.start(tokens.shape[1])
             logits = torch.stack([step(column) for column in tokens.T], 1)
         assert all(each.is_meta for each in runner.model.get_submodule(runner._prefix).parameters())
-        return logits
+        return logits.cpu()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -31,7 +31,7 @@ def write(tmp_path):
 
 
 def test_tokens_are_drawn_as_often_as_they_are_likely(torch):
-    from apr.texts.samples import _draw
+    from apr.texts.writer import _draw
 
     probs = torch.tensor([0, 0.5, 1e-6, 0.2, 0.3, 0])
     draws = torch.cat([torch.arange(1000) / 1000, torch.tensor([1 - 2**-24])])
@@ -60,9 +60,9 @@ def test_loops_and_noise_are_replaced(write, monkeypatch):
         """Each token is its row's number, plus a part that differs unless the row is a loop."""
         numbers = np.array(batch.numbers)
         varied = np.arange(length) * (numbers % 4 != 0)[:, None]
-        return samples._Written(numbers[:, None] + varied, np.where(numbers % 4 == 1, 5.5, 2.0))
+        return samples.Written(numbers[:, None] + varied, np.where(numbers % 4 == 1, 5.5, 2.0))
 
-    monkeypatch.setattr(samples._Writer, "write", spoiled)
+    monkeypatch.setattr(samples.Writer, "write", spoiled)
     kept = [sample.tokens[0] for sample in write(16)]
     assert len(set(kept)) == 16
     assert {number % 4 for number in kept} == {2, 3}
