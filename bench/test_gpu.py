@@ -33,6 +33,9 @@ class Stopwatch(Steps):
         super().__init__()
         self.first, self.last = {}, {}
 
+    def __call__(self, bytes_done, bytes_in_all):
+        pass
+
     def advance(self, activity, done, total):
         self.last[activity] = time.perf_counter()
         self.first.setdefault(activity, self.last[activity])
