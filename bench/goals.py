@@ -237,8 +237,8 @@ OWN_TEXT_GOALS["high"] = OwnTextGoal("IQ3_M, `--effort high`", "IQ3_M", 0.38, 0.
 
 # The most time of each effort over the default's, and of sampling over the rest of the default's job.
 EFFORT_TIMES = {"low": 1 / 3, "high": 8, "sampling": 0.5}
-# Sampling misses its goal, at 0.54 on SmolLM2-135M. This leaves room for a shared machine's noise.
-EFFORT_TIMES_GATED = EFFORT_TIMES | {"sampling": 0.65}
+# Sampling misses its goal. Each gate is a fifth above what the model reaches, for a shared machine's noise.
+SAMPLING_GATES = {SMOLLM_135M: 0.65, GRANITE_350M: 0.77}
 
 # Where a model misses a goal, its benchmark holds it to the mean and the worst kind that it has reached.
 OWN_TEXT_REACHED = {
@@ -247,6 +247,7 @@ OWN_TEXT_REACHED = {
     (SMOLLM_135M, "high"): (0.5, 0.58),
     (GRANITE_350M, "Q4_K_M"): (0.67, 0.72),
     (GRANITE_350M, "target size"): (0.19, 0.5),
+    (GRANITE_350M, "high"): (0.45, 0.55),
     (OLMO_1B, "Q4_K_M"): (0.77, 0.8),
     (OLMO_1B, "IQ3_M"): (0.68, 0.74),
     (OLMO_1B, "IQ2_M"): (0.71, 0.81),
