@@ -1,7 +1,7 @@
 """A stand-in for a CUDA device, which checks where tensors are while the CPU does all the arithmetic.
 
 A tensor is "on the GPU" if its storage is marked. As on a real one, it has no NumPy view, and an operation
-that mixes it with a CPU tensor fails. Nothing here says that CUDA's own kernels would give the same result.
+that mixes it with a CPU tensor fails. calibration/test_cuda.py checks the results of CUDA's own kernels.
 """
 
 import weakref
