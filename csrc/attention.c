@@ -36,17 +36,21 @@ void apr_attend(const apr_attention *attention, size_t threads, apr_team *team) 
     apr_with_team(team, threads, attend_all, &job);
 }
 
-/* One task takes all the heads of a group, so that only the first reads its keys and values from memory. */
+/* One task takes all the heads of a group, so that its keys and values come from memory only once. While
+ * its first two heads compute, they prefetch the next group's keys and values. */
 static void last_group_task(void *context, size_t group) {
     const attention_job *job = context;
     const apr_attention *all = job->all;
     const size_t heads = all->heads / all->groups, row = all->key_size * sizeof(float);
-    const size_t start = bytes_of(APR_BF16, group * job->capacity * all->key_size);
-    const uint8_t *keys = (const uint8_t *)all->keys + start, *values = (const uint8_t *)all->values + start;
-    for (size_t head = group * heads; head < (group + 1) * heads; head++)
-        apr_active_backend()->decoder->attend(APR_BF16, (const uint8_t *)all->queries + head * row, keys,
-                                              values, (uint8_t *)all->results + head * row, all->length,
-                                              all->key_size, all->scale);
+    const size_t group_bytes = bytes_of(APR_BF16, job->capacity * all->key_size);
+    const uint8_t *keys = (const uint8_t *)all->keys + group * group_bytes;
+    const uint8_t *values = (const uint8_t *)all->values + group * group_bytes;
+    for (size_t i = 0, at = group * heads * row; i < heads; i++, at += row) {
+        const uint8_t *upcoming = i == 0 ? keys + group_bytes : i == 1 ? values + group_bytes : NULL;
+        apr_active_backend()->decoder->attend(APR_BF16, (const uint8_t *)all->queries + at, keys, values,
+                                              (uint8_t *)all->results + at, all->length, all->key_size,
+                                              all->scale, upcoming);
+    }
 }
 
 static void attend_all_last(void *context) {

@@ -41,7 +41,7 @@ static void attend_task(void *context, size_t head) {
     const size_t group = head / (model->heads / model->groups), at = head * head_bytes(job);
     job->kernels->attend(APR_F32, job->queries + at, cached(job, group), cached(job, model->groups + group),
                          job->attended + at, job->token->position + 1, model->head_size,
-                         model->attention_scale);
+                         model->attention_scale, NULL);
 }
 
 static void add_attention(token_job *job, const apr_layer *layer) {

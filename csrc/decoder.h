@@ -49,9 +49,10 @@ typedef struct {
     void (*normalize)(const apr_norm *norm, const uint8_t *x, uint8_t *y, size_t width);
     /* A head's rotary embedding, in place. Element i pairs with the one half a head later. */
     void (*rotate)(uint8_t *x, const uint8_t *cos, const uint8_t *sin, size_t size);
-    /* One head's attention to `length` keys and values of a float type. y may not be the query. */
+    /* One head's attention to `length` keys and values of a float type. y may not be the query.
+     * Meanwhile it prefetches as many bytes as the keys have from `upcoming`, unless that is NULL. */
     void (*attend)(apr_type type, const uint8_t *query, const uint8_t *keys, const uint8_t *values,
-                   uint8_t *y, size_t length, size_t size, float scale);
+                   uint8_t *y, size_t length, size_t size, float scale, const uint8_t *upcoming);
     void (*swiglu)(uint8_t *gate, const uint8_t *up, size_t width);        /* gate = silu(gate) * up */
     void (*add)(uint8_t *y, const uint8_t *x, float factor, size_t width); /* y += factor * x */
 } apr_decoder_kernels;

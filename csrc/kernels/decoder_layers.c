@@ -72,9 +72,16 @@ INLINE void four_rows(const uint8_t *rows[4], const uint8_t *matrix, size_t firs
         rows[i] = matrix + min_size(first + i, count - 1) * bytes;
 }
 
+/* Move `size` bytes into the second-level cache, and return the address after them. 0 stays 0. */
+INLINE uintptr_t fetch(uintptr_t address, size_t size) {
+    if (!address) return 0;
+    for (size_t at = 0; at < size; at += CACHE_LINE) __builtin_prefetch((const void *)(address + at), 0, 2);
+    return address + size;
+}
+
 /* An online softmax: what has been summed is scaled down whenever a larger score turns up. */
 INLINE void attend_as(apr_type type, const uint8_t *query, const uint8_t *keys, const uint8_t *values,
-                      uint8_t *y, size_t length, size_t size, float scale) {
+                      uint8_t *y, size_t length, size_t size, float scale, uintptr_t upcoming) {
     const size_t row_bytes = bytes_of(type, size);
     const uint8_t *rows[4];
     memset(y, 0, size * sizeof(float));
@@ -85,6 +92,7 @@ INLINE void attend_as(apr_type type, const uint8_t *query, const uint8_t *keys, 
         for (size_t i = 0; i < count; i += 4) {
             four_rows(rows, keys, first + i, length, row_bytes);
             dot_rows(type, &scores[i], query, rows, size);
+            upcoming = fetch(upcoming, 2 * row_bytes);
         }
         const float former = largest;
         for (size_t i = 0; i < count; i++) {
@@ -105,6 +113,7 @@ INLINE void attend_as(apr_type type, const uint8_t *query, const uint8_t *keys, 
         for (size_t i = 0; i < count; i += 4) {
             four_rows(rows, values, first + i, length, row_bytes);
             add_rows(type, y, &scores[i], rows, size);
+            upcoming = fetch(upcoming, 2 * row_bytes);
         }
     }
     const float sum = sum_lanes(total);
@@ -112,8 +121,8 @@ INLINE void attend_as(apr_type type, const uint8_t *query, const uint8_t *keys, 
 }
 
 static void attend(apr_type type, const uint8_t *query, const uint8_t *keys, const uint8_t *values,
-                   uint8_t *y, size_t length, size_t size, float scale) {
-    WITH_FLOAT_TYPE(type, attend_as, query, keys, values, y, length, size, scale);
+                   uint8_t *y, size_t length, size_t size, float scale, const uint8_t *upcoming) {
+    WITH_FLOAT_TYPE(type, attend_as, query, keys, values, y, length, size, scale, (uintptr_t)upcoming);
 }
 
 static void add(uint8_t *y, const uint8_t *x, float factor, size_t width) {
