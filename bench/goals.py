@@ -237,8 +237,8 @@ OWN_TEXT_GOALS["high"] = OwnTextGoal("IQ3_M, `--effort high`", "IQ3_M", 0.38, 0.
 
 # The most time of each effort over the default's, and of sampling over the rest of the default's job.
 EFFORT_TIMES = {"low": 1 / 3, "high": 8, "sampling": 0.5}
-# Sampling misses its goal. Each gate is a fifth above what the model reaches, for a shared machine's noise.
-SAMPLING_GATES = {SMOLLM_135M: 0.65, GRANITE_350M: 0.77}
+# Granite's sampling misses its goal, at 0.64. The rest is room for a shared machine's noise.
+EFFORT_TIMES_REACHED = {GRANITE_350M: {"sampling": 0.7}}
 
 # Where a model misses a goal, its benchmark holds it to the mean and the worst kind that it has reached.
 OWN_TEXT_REACHED = {

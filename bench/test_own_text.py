@@ -22,7 +22,7 @@ from apr.formats.opening import open_source
 from apr.planning.plan import with_planned_shapes
 from apr.tensors.options import Access
 from bench import quality
-from bench.goals import EFFORT_TIMES, OWN_TEXT_GOALS, OWN_TEXT_REACHED, SAMPLING_GATES
+from bench.goals import EFFORT_TIMES, EFFORT_TIMES_REACHED, OWN_TEXT_GOALS, OWN_TEXT_REACHED
 from bench.real_texts import real_texts, shared_sample
 from tests.hub import GRANITE_350M, GRANITE_MOE, OLMO_1B, SMOLLM_135M, model_folder, skip_if_missing
 
@@ -165,5 +165,5 @@ def test_what_each_effort_costs(benchmark, tmp_path, monkeypatch, model):
     print(f"{model}: {seconds}")
     del paths["IQ3_M"]
     check(benchmark, model, score(model, paths))
-    gates = EFFORT_TIMES | {"sampling": SAMPLING_GATES[model]}
+    gates = EFFORT_TIMES | EFFORT_TIMES_REACHED.get(model, {})
     assert all(share <= gates[name] for name, share in shares.items())
