@@ -70,9 +70,8 @@ def test_a_step_gives_the_logits_of_transformers_wherever_the_matrices_wait(torc
     assert torch.equal(stepped_logits(torch, tmp_path, tokens, 10_000, "cuda", 10_000), on_gpu)
 
 
-@pytest.mark.parametrize(
-    "family", [name for name in ENCODERS if "xlm" not in name]
-)  # Their tokenizers are large.
+# The tokenizer of an XLM model alone is larger than the target size.
+@pytest.mark.parametrize("family", [name for name in ENCODERS if "xlm" not in name])
 def test_an_encoder_gives_the_cpus_figures(tmp_path, path, family):
     folder = save_tiny_encoder(tmp_path / family, ENCODERS[family])
     apr.convert(folder, path, **SIZED | {"target_size": "10bpw", "calibration": True}, device="cuda")

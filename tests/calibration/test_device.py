@@ -104,10 +104,8 @@ def test_a_small_gpu_writes_a_batch_in_parts_and_reads_no_matrix_from_the_disk(t
 
 def test_a_gpu_needs_disk_only_for_what_it_cannot_hold(run, tmp_path, mock_gpu, monkeypatch):
     save_decoder(tmp_path / "model")
-    command, usage = (
-        ("convert", "model", "m.apr", "-q", "q4_0", "--calibrate", "--dry-run"),
-        shutil.disk_usage("."),
-    )
+    command = "convert", "model", "m.apr", "-q", "q4_0", "--calibrate", "--dry-run"
+    usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free))
     free = 1_000_000
     assert "calibrating needs" in run(*command, code=1).output

@@ -164,3 +164,11 @@ def test_a_release_keeps_its_text_for_later_files(llama, tmp_path, batches):
     assert len(hashes) == 1
     with pytest.raises(FileExistsError, match="calibrated on other tokens"):
         apr.release(llama, out, quantize="q4_0", calibration=True, effort="low")
+
+
+def test_a_gpu_writes_the_text(model, tmp_path):
+    from tests.mock_gpu import mock_gpu
+
+    with mock_gpu() as gpu:
+        apr.convert(model, tmp_path / "m.apr", **OWN | {"calibration_tokens": 64})
+    assert gpu.operations["searchsorted"]
